@@ -1,0 +1,1 @@
+"""Measures replaysvc beside other replay buffers. Run `python -m benchmarks --help`."""

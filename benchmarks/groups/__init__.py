@@ -1,0 +1,23 @@
+"""The groups of measurements, by the names that `--only` takes, in the order in which they run."""
+
+from collections.abc import Callable, Iterator
+
+from benchmarks.bench import Bench
+from benchmarks.figures import Figure
+from benchmarks.groups import footprint, full_size, growth, sampling, writing
+
+GROUPS: dict[str, Callable[[Bench], Iterator[Figure]]] = {
+    "add": writing.add,
+    "sample": sampling.over_grpc,
+    "load": sampling.under_load,
+    "local": sampling.in_process,
+    "disk": footprint.disk,
+    "memory": footprint.memory,
+    "limits": sampling.limits,
+    "transitions": sampling.transitions,
+    "writeback": writing.write_back,
+    "priorities": full_size.priorities,
+    "restart": full_size.restart,
+    "cold": full_size.cold,
+    "scale": growth.scale,
+}
