@@ -1,0 +1,47 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+# Stubs need a runtime at least as new as their generator, so it is pinned to our declared floor.
+GENERATOR := grpcio-tools==1.74.0
+PROTOC := .venv-protoc/bin/python -m grpc_tools.protoc -Iprotos replaysvc/v1/replay.proto
+
+.PHONY: demo test test-system bench lint stubs check-stubs
+
+demo: $(VENV)/.installed-atari
+	$(BIN)/replaysvc demo
+
+test: $(VENV)/.installed-dev
+	$(BIN)/pytest -q $(ARGS)
+
+# Needs root. SHORT=1 runs the brief form of every test.
+test-system: $(VENV)/.installed-dev
+	tests/system/install.sh
+	SHORT=$(SHORT) $(BIN)/pytest -q -o addopts= tests/system $(ARGS)
+
+bench: $(VENV)/.installed-dev
+	$(BIN)/python -m benchmarks $(ARGS)
+
+lint: $(VENV)/.installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+stubs: .venv-protoc/.installed
+	$(PROTOC) --python_out=. --pyi_out=.
+
+check-stubs: .venv-protoc/.installed
+	mkdir -p build/stubs
+	$(PROTOC) --python_out=build/stubs --pyi_out=build/stubs
+	diff -r -x __init__.py -x __pycache__ build/stubs/replaysvc/v1 replaysvc/v1
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.installed-%: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable '.[$*]'
+	touch $@
+
+.venv-protoc/.installed:
+	$(PYTHON) -m venv .venv-protoc
+	.venv-protoc/bin/python -m pip install --quiet $(GENERATOR)
+	touch $@

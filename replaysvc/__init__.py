@@ -1,0 +1,54 @@
+"""An experience replay service for reinforcement learning that keeps its steps on disk."""
+
+from replaysvc.batch import Batch
+from replaysvc.client.store import Store, connect, open
+from replaysvc.client.table import StreamInfo, Table
+from replaysvc.client.writer import Writer
+from replaysvc.credentials import TLS
+from replaysvc.errors import (
+    AccessDenied,
+    Closed,
+    InvalidRequest,
+    NotEnoughData,
+    ReplayError,
+    SchemaError,
+    SettingsError,
+    StorageError,
+    StorageFull,
+    TableNotFound,
+    Unavailable,
+    WriteTimeout,
+)
+from replaysvc.policies import Fifo, Mixture, Prioritized, Recency, Reservoir, SamplesPerInsert, Uniform
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "TLS",
+    "AccessDenied",
+    "Batch",
+    "Closed",
+    "Fifo",
+    "InvalidRequest",
+    "Mixture",
+    "NotEnoughData",
+    "Prioritized",
+    "Recency",
+    "ReplayError",
+    "Reservoir",
+    "SamplesPerInsert",
+    "SchemaError",
+    "SettingsError",
+    "StorageError",
+    "StorageFull",
+    "Store",
+    "StreamInfo",
+    "Table",
+    "TableNotFound",
+    "Unavailable",
+    "Uniform",
+    "WriteTimeout",
+    "Writer",
+    "connect",
+    "open",
+]

@@ -1,0 +1,24 @@
+"""Check every byte of a data directory that no server is using."""
+
+import argparse
+
+from replaysvc.errors import quoted
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("directory", metavar="DIR", help="the data directory")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from replaysvc.engine.verify import verify
+
+    reports = verify(arguments.directory)
+    for report in reports:
+        print(f"table {quoted(report.name)}: {report.steps:,} steps in {report.chunks:,} whole chunks")
+        for problem in report.problems:
+            print(f"  DAMAGED in {report.path}: {problem}")
+        if report.set_aside_earlier:
+            print(f"  {report.set_aside_earlier} files were set aside earlier, in {report.path}/damaged")
+    problems = sum(len(report.problems) for report in reports)
+    print(f"Found {problems} damaged files." if problems else "No damage found.")
+    return 1 if problems else 0

@@ -1,0 +1,1 @@
+"""Stores, tables and writers, over a gRPC or an in-process transport."""

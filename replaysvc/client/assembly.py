@@ -1,0 +1,133 @@
+"""Decodes a reply's runs straight into the arrays of a batch."""
+
+import functools
+import os
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+import numpy as np
+
+from replaysvc import codec, machine, step_ids
+from replaysvc.batch import Batch, make_batch
+from replaysvc.codec import Bytes
+from replaysvc.errors import ReplayError
+from replaysvc.schema import Array, Field, Schema
+from replaysvc.v1 import replay_pb2 as pb
+
+THREADED_BYTES = 1 << 20  # below this, handing work to a thread costs more than doing it
+_MAX_THREADS = 8
+_Task = tuple[memoryview, Bytes, int, int]  # the arguments of codec.decode_into
+
+
+@functools.cache
+def decoder_threads() -> int:
+    return min(_MAX_THREADS, machine.usable_cpus())
+
+
+@functools.cache
+def _pool_of(pid: int) -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(decoder_threads(), "replaysvc-decode")
+
+
+def decoders() -> ThreadPoolExecutor:
+    """One pool for each process, since threads do not survive a fork."""
+    return _pool_of(os.getpid())
+
+
+@dataclass(frozen=True)
+class Layout:
+    """What the caller asked a batch to look like."""
+
+    length: int
+    context: int = 0
+    keys: tuple[str, ...] | None = None
+    context_keys: tuple[str, ...] = ()
+    mark_first: bool = False
+
+    @property
+    def fetched_keys(self) -> tuple[str, ...]:
+        """Marking `is_last` takes `is_first`, even if that was not asked for."""
+        keys = self.keys or ()
+        return (
+            (*keys, "is_first") if self.mark_first and "is_last" in keys and "is_first" not in keys else keys
+        )
+
+
+def assemble(
+    reply: pb.Windows, payload: Sequence[Bytes], schema: Schema, layout: Layout, *, threads: bool
+) -> Batch:
+    count, length = len(reply.rows.step_ids) // step_ids.SIZE, layout.length
+    fields = schema.select(layout.fetched_keys or None)
+    arrays: dict[str, Array] = {}
+    shared: dict[int, Array] = {}
+    tasks: list[_Task] = []
+    for sent in reply.columns:
+        column, steps = schema.columns[sent.column], sent.steps
+        width = column.row_bytes
+        if len(column.fields) == 1:
+            arrays[column.fields[0].name] = target = _allocate(column.fields[0], count, length, steps)
+        else:
+            shared[column.index] = target = np.empty((count, steps, width), np.uint8)
+        flat = target.reshape(-1).view(np.uint8).data
+        takes, stride, done = list(sent.take), target.shape[1], 0
+        if sum(takes) != count * steps:
+            raise ReplayError("The server sent another number of steps than the batch needs.")
+        for data, skip, take in zip(
+            payload[len(tasks) : len(tasks) + len(takes)], sent.skip, takes, strict=True
+        ):
+            at = (done // steps * stride + done % steps) * width
+            tasks.append((flat[at : at + take * width], data, skip, width))
+            done += take
+    _decode(tasks, threads)
+
+    for field in fields:
+        if field.column in shared:
+            steps = layout.context if field.name in layout.context_keys else length
+            arrays[field.name] = _allocate(field, count, length, steps)
+            arrays[field.name][:, :steps] = field.view(shared[field.column])[:, :steps]
+    if layout.mark_first and "is_first" in arrays:
+        _mark_first(arrays["is_first"], arrays.get("is_last"))
+    return make_batch(
+        {name: arrays[name] for name in layout.keys or schema.fields},
+        step_ids=step_ids.expand(reply.rows.step_ids, length),
+        **row_attributes(reply.rows),
+    )
+
+
+def row_attributes(rows: pb.Rows) -> dict[str, Array]:
+    return {
+        "probability": np.frombuffer(bytearray(rows.probability), np.float64),
+        "weight": np.frombuffer(bytearray(rows.weight), np.float32),
+        "online": np.frombuffer(bytearray(rows.online), bool),
+        "long_term": np.frombuffer(bytearray(rows.long_term), bool),
+    }
+
+
+def _allocate(field: Field, count: int, length: int, filled: int) -> Array:
+    return (np.empty if filled == length else np.zeros)((count, length, *field.shape), field.dtype)
+
+
+def _decode(tasks: list[_Task], threads: bool) -> None:
+    ways = decoder_threads() if threads and sum(len(task[0]) for task in tasks) >= THREADED_BYTES else 1
+    try:
+        others = [decoders().submit(_decode_all, tasks[way::ways]) for way in range(1, ways)]
+    except RuntimeError:  # the interpreter is exiting, and starts no more work on threads
+        others, ways = [], 1
+    _decode_all(tasks[::ways])
+    for other in others:
+        other.result()
+
+
+def _decode_all(tasks: list[_Task]) -> None:
+    try:
+        for task in tasks:
+            codec.decode_into(*task)
+    except codec.BadPart as error:
+        raise ReplayError(f"The server sent a block that cannot be decoded: {error}.") from None
+
+
+def _mark_first(is_first: Array, is_last: Array | None) -> None:
+    is_first[:, 0] = True
+    if is_last is not None and is_last.size == is_first.size:
+        is_last[:, :-1][is_first[:, 1:].reshape(is_last[:, 1:].shape) != 0] = True

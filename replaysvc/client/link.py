@@ -1,0 +1,128 @@
+"""One table on one server: the calls behind `Table`."""
+
+import json
+import os
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+from replaysvc.batch import Batch
+from replaysvc.client import lifetime
+from replaysvc.client.assembly import Layout, assemble
+from replaysvc.client.description import Description
+from replaysvc.client.sender import logger
+from replaysvc.client.transport import Reply, Transport
+from replaysvc.client.update import Update
+from replaysvc.client.updater import Updater
+from replaysvc.codec import Bytes
+from replaysvc.errors import NotEnoughData, SchemaError, TableNotFound, Unavailable, quoted
+from replaysvc.schema import Array, Schema
+from replaysvc.v1 import replay_pb2 as pb
+
+T = TypeVar("T")
+POLL_SECONDS = 30
+
+
+def keep_trying(attempt: Callable[[float], T], timeout: float, patience: float) -> T:
+    """Call `attempt(seconds to wait for data)` until it succeeds.
+
+    It gives up after `timeout`, or once the server has been out of reach for `patience`.
+    """
+    deadline = time.monotonic() + timeout
+    lost_at, warned = None, False
+    while True:
+        try:
+            return attempt(min(max(0.0, deadline - time.monotonic()), POLL_SECONDS))
+        except NotEnoughData:
+            lost_at = None
+            if time.monotonic() >= deadline:
+                raise
+        except Unavailable as error:
+            now = time.monotonic()
+            # The first failure may only be a kept call that outlived its server, so it is always retried.
+            if lost_at is not None and now >= min(deadline, lost_at + patience):
+                raise
+            lost_at = lost_at or now
+            if now - lost_at > 1 and not warned:
+                logger.warning("Waiting for the server: %s", error)
+                warned = True
+            time.sleep(min(now - lost_at + 0.01, 0.25))
+
+
+class Link:
+    def __init__(self, transport: Transport, name: str) -> None:
+        self.transport = transport
+        self.name = name
+        self._description: Description | None = None
+        self._updaters: dict[int, Updater] = {}  # by process
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Link, (self.transport, self.name)
+
+    def ask(self, method: str, request: Any = None) -> Any:
+        return self.transport.ask(method, pb.TableRequest(table=self.name) if request is None else request)
+
+    def describe(self, method: str = "DescribeTable", request: Any = None) -> Description:
+        """Make a call that answers with the table's description, and keep that."""
+        self._description = description = Description(self.ask(method, request))
+        return description
+
+    def schema(self, table_id: int) -> Schema:
+        """The fields of the table that a reply came from."""
+        description = self._description
+        if description is None or description.id != table_id or not description.has_fields:
+            description = self.describe()
+        if description.id != table_id:
+            raise TableNotFound(f"The table {quoted(self.name)} was deleted during the call.")
+        return description.schema
+
+    def stats(self) -> dict[str, Any]:
+        self.wait_for_updates()
+        return dict(json.loads(self.ask("GetStats").json))
+
+    def draw(self, method: str, request: Any, timeout: float, patience: float) -> Reply:
+        def attempt(wait: float) -> Reply:
+            request.draw.wait_seconds = wait
+            return self.transport.exchange(method, request)
+
+        self.wait_for_updates(min(timeout, patience))
+        return keep_trying(attempt, timeout, patience)
+
+    def assemble(self, reply: pb.Windows, payload: Sequence[Bytes], layout: Layout) -> Batch:
+        return assemble(reply, payload, self.schema(reply.rows.table_id), layout, threads=True)
+
+    def read(self, request: pb.ReadRequest, layout: Layout) -> Batch:
+        self.wait_for_updates()
+        patience = self.transport.timeout
+        return self.assemble(
+            *keep_trying(lambda _: self.transport.exchange("Read", request), patience, patience), layout
+        )
+
+    # Write-back
+
+    def _updater(self) -> Updater:
+        self.transport.check_open()
+        if (updater := self._updaters.get(os.getpid())) is None:
+            fresh = Updater(self.transport, self.name)
+            updater = self._updaters.setdefault(os.getpid(), fresh)
+            if updater is fresh:
+                lifetime.track(self.transport, fresh)
+            else:
+                fresh.stop()
+        return updater
+
+    def check_update(self, update: Update) -> None:
+        try:
+            update.check_values(self._description or self.describe())
+        except SchemaError:
+            update.check_values(self.describe())  # its settings may have changed since we asked
+
+    def update(self, update: Update, chosen: Array | None = None) -> None:
+        self._updater().submit(update.pack(self.name, chosen))
+
+    def wait_for_updates(self, patience: float | None = None) -> None:
+        if updater := self._updaters.get(os.getpid()):
+            updater.wait_until_applied(self.transport.timeout if patience is None else patience)
+
+    def flush(self, timeout: float) -> None:
+        self._updater().flush(timeout)

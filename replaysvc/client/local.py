@@ -1,0 +1,70 @@
+"""The in-process transport: the same calls, on an engine in this process."""
+
+import os
+import threading
+from collections import deque
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+from replaysvc.client.transport import Call, Reply, Transport
+from replaysvc.codec import Bytes
+from replaysvc.engine.service import Exchanges, Service
+from replaysvc.engine.store import Engine
+from replaysvc.engine.waiting import Caller
+from replaysvc.errors import Closed, InvalidRequest
+
+
+class _LocalCall(Call):
+    def __init__(self, engine: Engine, method: str) -> None:
+        self._caller = Caller(f"thread {threading.current_thread().name}")
+        self._exchanges = Exchanges(engine, method, self._caller)
+        self._requests: deque[Reply] = deque()
+
+    def send(self, request: Any, payload: Sequence[Bytes] = ()) -> None:
+        self._requests.append((request, payload))
+
+    def receive(self) -> Reply:
+        if self._caller.gone:
+            raise Closed("The call was cancelled.")
+        return self._exchanges.exchange(*self._requests.popleft())
+
+    def close(self) -> None:
+        self._caller.leave()
+        self._exchanges.close()
+
+
+class LocalTransport(Transport):
+    def __init__(self, engine: Engine, *, owns_engine: bool = True) -> None:
+        super().__init__(timeout=60)
+        self.name = engine.path
+        self._engine = engine
+        self._owns_engine = owns_engine
+        self._service = Service(engine)
+        self._pid = os.getpid()
+
+    def _refuse_other_process(self) -> NoReturn:
+        raise InvalidRequest(
+            f"The store that opened {self.name} belongs to one process. "
+            "To share it, run `replaysvc serve` and use replaysvc.connect()."
+        )
+
+    def __reduce__(self) -> NoReturn:
+        self._refuse_other_process()
+
+    def check_open(self) -> None:
+        super().check_open()
+        if os.getpid() != self._pid:
+            self._refuse_other_process()
+
+    def ask(self, method: str, request: Any, timeout: float | None = None) -> Any:
+        self.check_open()
+        return self._service.call(method, request)
+
+    def start(self, method: str) -> Call:
+        self.check_open()
+        return _LocalCall(self._engine, method)
+
+    def close(self) -> None:
+        super().close()
+        if self._owns_engine and os.getpid() == self._pid:
+            self._engine.close()

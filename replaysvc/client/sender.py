@@ -1,0 +1,113 @@
+"""A thread that sends in the background until it succeeds, and the waits on it."""
+
+import logging
+import os
+import threading
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+
+from replaysvc.client.transport import Call, Transport
+from replaysvc.errors import AccessDenied, Closed, ReplayError, StorageError, Unavailable, WriteTimeout
+
+logger = logging.getLogger("replaysvc.client")
+# These pass, so nothing is dropped for them. A caller hears of all but the first at once.
+_PASSING = (Unavailable, StorageError, AccessDenied)
+_MAX_PAUSE_SECONDS = 0.5
+
+
+def renewed(error: ReplayError) -> ReplayError:
+    """An exception object keeps every traceback it is raised through, so raise copies."""
+    return type(error)(*error.args)
+
+
+class Sender(ABC):
+    """`changed` guards all state, and is never held during an exchange."""
+
+    def __init__(self, transport: Transport, label: str) -> None:
+        self._transport = transport
+        self._label = label
+        self.pid = os.getpid()
+        self.lock = threading.RLock()  # reentrant, since a finaliser can run on any thread
+        self._changed = threading.Condition(self.lock)
+        self._call: Call | None = None
+        self._failure: ReplayError | None = None  # of the latest attempt
+        self._fatal: ReplayError | None = None
+        self._failures = 0
+        self._thread = threading.Thread(target=self._run, name="replaysvc-sender", daemon=True)
+
+    @abstractmethod
+    def _send_some(self) -> None:
+        """Wait for work and make one exchange."""
+
+    @abstractmethod
+    def finish(self, timeout: float) -> None:
+        """Make everything durable and stop, or raise and carry on."""
+
+    def _run(self) -> None:
+        in_a_row, warned = 0, False
+        while self._fatal is None:
+            try:
+                self._send_some()
+            except _PASSING as error:
+                self._hang_up()
+                in_a_row += 1
+                with self._changed:
+                    self._failure = error
+                    self._failures += 1
+                    self._changed.notify_all()
+                    if in_a_row == 3 and self._fatal is None:
+                        logger.warning("%s keeps its data and will try again: %s", self._label, error)
+                        warned = True
+                    if self._fatal is None:
+                        self._changed.wait(min(0.01 * 2 ** min(in_a_row, 8), _MAX_PAUSE_SECONDS))
+            except Exception as error:
+                self.stop(
+                    error
+                    if isinstance(error, ReplayError)
+                    else ReplayError(f"{self._label} failed: {error!r}")
+                )
+            else:
+                if self._failure is None:
+                    if warned:
+                        logger.warning("%s is sending again", self._label)
+                    in_a_row, warned = 0, False
+        self._hang_up()
+
+    def _hang_up(self) -> None:
+        call, self._call = self._call, None
+        if call is not None:
+            call.close()
+
+    def stop(self, reason: ReplayError | None = None) -> None:
+        with self._changed:
+            self._fatal = self._fatal or reason or Closed(f"{self._label} is closed.")
+            self._changed.notify_all()
+            call = self._call
+        if call is not None:
+            call.close()
+
+    @property
+    def stopped(self) -> bool:
+        return self._fatal is not None
+
+    def _wait(self, done: Callable[[], object], timeout: float, what: str) -> None:
+        """Hold `changed` until `done()`. An old failure is not raised before it has been retried."""
+        deadline, failures = time.monotonic() + timeout, self._failures
+        if not done():
+            self._changed.notify_all()
+        while not done():
+            if self._fatal is not None:
+                raise renewed(self._fatal)
+            if self._failures > failures and self._failure and not isinstance(self._failure, Unavailable):
+                raise renewed(self._failure)
+            remaining = deadline - time.monotonic()
+            if remaining <= 0:
+                cause = (
+                    self._failure
+                    or "The server is behind, or a rate limit or a full Fifo table holds it back."
+                )
+                raise WriteTimeout(
+                    f"{self._label} could not {what} within {timeout:g} s, and keeps trying. {cause}"
+                )
+            self._changed.wait(min(remaining, 60))

@@ -1,0 +1,152 @@
+"""Sends a learner's write-back while it goes on learning."""
+
+import contextlib
+from collections import deque
+from collections.abc import Iterator
+
+from replaysvc.client.sender import Sender, renewed
+from replaysvc.client.transport import Transport
+from replaysvc.client.update import Packed
+from replaysvc.errors import (
+    InvalidRequest,
+    ReplayError,
+    SchemaError,
+    StorageError,
+    TableNotFound,
+    Unavailable,
+    quoted,
+)
+from replaysvc.v1 import replay_pb2 as pb
+
+_QUEUED_BYTES = 128 << 20
+_RETAINED_BYTES = 64 << 20
+
+
+class Updater(Sender):
+    """Sends one table's updates in order.
+
+    The newest that are not yet durable are retained, and sent again if the server crashed.
+    If older ones may have been lost with it, the next flush says so.
+    """
+
+    def __init__(self, transport: Transport, table: str) -> None:
+        super().__init__(transport, f"The write-back to table {quoted(table)}")
+        self._table = table
+        self._queue: deque[Packed] = deque()
+        self._retained: deque[tuple[int, Packed]] = deque()  # with their tickets
+        self._queued_bytes = self._retained_bytes = 0
+        self._submitted = self._applied = 0
+        self._epoch: int | None = None
+        self._forgotten_ticket = 0  # the latest that was let go before it was durable
+        self._refusal: ReplayError | None = None
+        self._unconfirmed = False
+        self._thread.start()
+
+    def _raise_refusal(self) -> None:
+        refusal, self._refusal = self._refusal, None
+        if refusal or self._fatal:
+            raise renewed(refusal or self._fatal or ReplayError())
+
+    def submit(self, requests: Iterator[Packed]) -> None:
+        with self.lock:
+            self._raise_refusal()
+            self._wait(lambda: not isinstance(self._failure, StorageError), float("inf"), "be queued")
+        for packed in requests:
+            with self.lock:
+                self._wait(lambda: self._queued_bytes < _QUEUED_BYTES, float("inf"), "be queued")
+                self._enqueue(packed)
+
+    def _enqueue(self, packed: Packed) -> int:
+        self._queue.append(packed)
+        self._queued_bytes += packed.size
+        self._submitted += 1
+        self._changed.notify_all()
+        return self._submitted
+
+    def wait_until_applied(self, patience: float) -> None:
+        """So that a sample sees earlier updates. A full disk delays those, but must not stop sampling."""
+        with self.lock:
+            submitted = self._submitted
+            while self._applied < submitted and not isinstance(self._failure, StorageError):
+                try:
+                    with contextlib.suppress(StorageError):
+                        self._wait(lambda: self._applied >= submitted, patience, "be applied")
+                except TimeoutError:
+                    if isinstance(self._failure, Unavailable):
+                        raise renewed(self._failure) from None
+                    patience = max(patience, 1)
+            self._raise_refusal()
+
+    def flush(self, timeout: float) -> None:
+        with self.lock:
+            self._raise_refusal()
+            number = self._enqueue(Packed(pb.UpdateRequest(table=self._table, sync=True), []))
+            self._wait(lambda: self._applied >= number, timeout, "become durable")
+            self._raise_refusal()
+            if self._unconfirmed:
+                self._unconfirmed = False
+                raise StorageError(
+                    f"The server crashed before earlier updates to table {quoted(self._table)} were flushed. "
+                    "If its machine went down too, some steps have their previous values. "
+                    "Later updates are durable."
+                )
+
+    def finish(self, timeout: float) -> None:
+        if self._queue or self._retained or self._forgotten_ticket or self._refusal:
+            self.flush(timeout)
+        self.stop()
+
+    def _send_some(self) -> None:
+        with self.lock:
+            while not self._queue:
+                if self.stopped:
+                    return
+                self._changed.wait()
+            packed = self._queue[0]
+        try:
+            if self._call is None:
+                self._reconnect()
+            reply = self._exchange(packed)
+        except (InvalidRequest, SchemaError, TableNotFound) as error:
+            self._hang_up()
+            reply, self._refusal = None, error
+        with self.lock:
+            self._queue.popleft()
+            self._queued_bytes -= packed.size
+            self._applied += 1
+            self._failure = None
+            if reply is not None:
+                self._retain(packed, reply)
+            self._changed.notify_all()
+
+    def _exchange(self, packed: Packed) -> pb.UpdateReply:
+        assert self._call is not None
+        reply: pb.UpdateReply = self._call.exchange(packed.request, packed.payload)[0]
+        return reply
+
+    def _reconnect(self) -> None:
+        self._call = self._transport.start("Update")
+        epoch = self._exchange(Packed(pb.UpdateRequest(table=self._table), [])).epoch
+        if self._epoch not in (None, epoch):
+            self._unconfirmed |= self._forgotten_ticket > 0
+            self._forgotten_ticket = 0
+            try:
+                self._retained = deque(
+                    (self._exchange(packed).ticket, packed) for _, packed in self._retained
+                )
+            except (InvalidRequest, SchemaError):
+                self._retained, self._retained_bytes = deque(), 0
+                raise
+        self._epoch = epoch
+
+    def _retain(self, packed: Packed, reply: pb.UpdateReply) -> None:
+        if packed.payload:
+            self._retained.append((reply.ticket, packed))
+            self._retained_bytes += packed.size
+        while self._retained and (
+            self._retained[0][0] <= reply.durable or self._retained_bytes > _RETAINED_BYTES
+        ):
+            self._forgotten_ticket, oldest = self._retained.popleft()
+            self._retained_bytes -= oldest.size
+        if self._forgotten_ticket <= reply.durable:
+            self._forgotten_ticket = 0

@@ -1,0 +1,144 @@
+"""Turns what users pass as steps into arrays of a table's fields, or says why it cannot."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from replaysvc import limits
+from replaysvc.errors import SchemaError, quoted, suggestion
+from replaysvc.schema import ITEM_BYTES, Array, Field, Schema, Spec, check_specs, numpy_dtype
+
+_PYTHON_NUMBERS = (bool, int, float, complex)
+
+
+def flatten(step: object) -> dict[str, Any]:
+    """Join the keys of nested mappings with a slash."""
+    if not isinstance(step, Mapping):
+        raise SchemaError(f"A step must be a mapping from field names to values, not {type(step).__name__}.")
+    flat: dict[str, Any] = {}
+    _flatten_into(flat, step, "", 1)
+    return flat
+
+
+def _flatten_into(flat: dict[str, Any], mapping: Mapping[Any, Any], prefix: str, depth: int) -> None:
+    if depth > limits.NESTING:
+        raise SchemaError(
+            f"Field {quoted(prefix)} is nested too deeply; the limit is {limits.NESTING} levels."
+        )
+    for key, value in mapping.items():
+        if not isinstance(key, str):
+            raise SchemaError(f"Field names must be strings, not {quoted(key)}.")
+        if isinstance(value, Mapping):
+            _flatten_into(flat, value, f"{prefix}{key}/", depth + 1)
+        elif prefix + key in flat:
+            raise SchemaError(f"Field {quoted(prefix + key)} is given twice, once nested and once not.")
+        elif len(flat) == limits.FIELDS:
+            raise SchemaError(f"A step has more than {limits.FIELDS} fields, which is the limit.")
+        else:
+            flat[prefix + key] = value
+
+
+def as_array(name: str, value: Any) -> Array:
+    try:
+        if hasattr(value, "detach") and hasattr(value, "numpy"):
+            value = _from_torch(value.detach())
+        if isinstance(value, np.ma.MaskedArray) and value.mask.any():
+            raise ValueError("it has masked entries")
+        array = np.asarray(value)
+    except (ValueError, TypeError, RuntimeError, OverflowError) as error:
+        raise SchemaError(f"Field {quoted(name)} is not an array of numbers: {str(error)[:200]}") from None
+    if array.dtype.kind not in "biufc" and array.dtype.name not in ITEM_BYTES:
+        raise SchemaError(
+            f"Field {quoted(name)} must hold numbers or bools of a NumPy dtype, "
+            f"but it is a {type(value).__name__} of dtype {array.dtype}."
+        )
+    return array
+
+
+def _from_torch(tensor: Any) -> Array:
+    if str(tensor.dtype) == "torch.bfloat16":
+        return np.asarray(tensor.float().numpy()).astype(numpy_dtype("bfloat16"))
+    return np.asarray(tensor.resolve_conj().resolve_neg().numpy())
+
+
+def _is_plain_python(value: Any) -> bool:
+    if isinstance(value, list | tuple):
+        return all(map(_is_plain_python, value))
+    return type(value) in _PYTHON_NUMBERS
+
+
+def infer_specs(flat: Mapping[str, Any], *, leading_axes: int = 0) -> dict[str, Spec]:
+    """The fields that a first step asks for."""
+    specs = {}
+    for name, value in flat.items():
+        array = as_array(name, value)
+        dtype = array.dtype.name
+        if _is_plain_python(value):
+            if array.dtype.kind == "c":
+                dtype = "complex64"
+            elif array.dtype.kind == "f" or "reward" in name.split("/")[:1]:
+                dtype = "float32"
+        specs[name] = dtype, array.shape[leading_axes:]
+    return check_specs(specs)
+
+
+def check_keys(flat: Mapping[str, Any], schema: Schema) -> None:
+    missing = [name for name in schema.fields if name not in flat]
+    for name in flat:
+        if name not in schema.fields:
+            hint = suggestion(name, missing or schema.fields)
+            raise SchemaError(f"The step has an extra field {quoted(name)} that the table lacks. {hint}")
+    if missing:
+        raise SchemaError(f"The step is missing the field {quoted(missing[0])}.")
+
+
+def convert(field: Field, value: Any, leading: tuple[int, ...] = ()) -> Array:
+    """`value` in the field's dtype, provided that nothing but float precision is lost."""
+    array = as_array(field.name, value)
+    if array.shape != leading + field.shape:
+        raise SchemaError(
+            f"Field {quoted(field.name)} must have shape {leading + field.shape}, not {array.shape}."
+        )
+    target = field.dtype
+    if array.dtype == target:
+        return array
+    if array.dtype.name == "bfloat16":
+        array = array.astype(np.float32)
+    fits: Array | bool = True
+    if array.dtype.kind == "c" and target.kind != "c":
+        fits, array = array.imag == 0, array.real
+    with np.errstate(all="ignore"):
+        result = array.astype(target)
+        if target.kind not in "biu":
+            fits &= np.isfinite(result) == np.isfinite(array)
+        elif target.kind == "b":
+            fits &= (array == 0) | (array == 1)
+        elif array.dtype.kind == "f":
+            # Both bounds are powers of two, so they are exact as floats.
+            bounds, wide = np.iinfo(target), array.astype(np.promote_types(array.dtype, np.float64))
+            fits &= (wide >= float(bounds.min)) & (wide < float(bounds.max + 1)) & (wide == np.floor(wide))
+        else:
+            fits &= (result.astype(array.dtype) == array) & ((result < 0) == (array < 0))
+    if not np.all(fits):
+        bad = as_array(field.name, value)[~np.asarray(fits)].flat[0]
+        raise SchemaError(
+            f"Field {quoted(field.name)} is {field.dtype_name}, which cannot hold the value {bad}."
+        )
+    return result
+
+
+def count_steps(flat: Mapping[str, Any]) -> int:
+    """The length of the leading axis that every field of `extend` must have."""
+    lengths: dict[int, str] = {}
+    for name, value in flat.items():
+        shape = (len(value),) if isinstance(value, list | tuple) else as_array(name, value).shape
+        if not shape:
+            raise SchemaError(f"Field {quoted(name)} needs a leading time axis; use add() for a single step.")
+        lengths.setdefault(shape[0], name)
+    if len(lengths) != 1:
+        found = ", ".join(f"{quoted(name)} has {length}" for length, name in list(lengths.items())[:4])
+        raise SchemaError(
+            f"The fields must all have the same number of steps, but {found or 'there are none'}."
+        )
+    return next(iter(lengths))

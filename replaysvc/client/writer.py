@@ -1,0 +1,117 @@
+"""Writes one stream of steps."""
+
+import weakref
+from collections.abc import Mapping
+from types import TracebackType
+from typing import Any, NoReturn, Self
+
+from replaysvc import limits, wire
+from replaysvc.client import lifetime, values
+from replaysvc.client.description import Description
+from replaysvc.client.outbox import Outbox
+from replaysvc.client.transport import Transport
+from replaysvc.errors import InvalidRequest, quoted
+from replaysvc.schema import Schema
+from replaysvc.v1 import replay_pb2 as pb
+
+
+def check_worker(worker: Any) -> int | str:
+    if isinstance(worker, str):
+        return limits.check_name("worker id", worker)
+    if isinstance(worker, bool) or not hasattr(worker, "__index__"):
+        raise InvalidRequest(f"A worker id must be an int or a str, not {quoted(worker)}.")
+    return limits.check_int("A worker id", worker, -(2**63), 2**63 - 1)
+
+
+class Writer:
+    """One stream. Get it from `Table.writer`, and close it or use it in a `with` block.
+
+    Steps are batched and sent in the background. A call that raises has taken none of its
+    steps, and leaves the writer usable.
+    """
+
+    def __init__(
+        self,
+        transport: Transport,
+        table: str,
+        worker: int | str,
+        timeout: float | None,
+        *,
+        token: bytes | None = None,
+        unlimited: bool = False,
+    ) -> None:
+        self.worker = worker
+        self._transport = transport
+        self._timeout = limits.check_timeout(timeout)
+        self._outbox = Outbox(transport, table, worker, token=token, unlimited=unlimited)
+        self._description = self._outbox.open(transport.timeout)
+        self._schema: Schema | None = None
+        self._closed = False
+        lifetime.track(transport, self._outbox)
+        weakref.finalize(self, self._outbox.abandon).atexit = False
+
+    @property
+    def stream(self) -> int:
+        """The id of its stream, as in `Table.streams` and `Table.read`."""
+        return self._outbox.stream
+
+    @property
+    def position(self) -> int:
+        """How many steps it has taken."""
+        return self._outbox.position
+
+    def add(self, step: Mapping[str, Any]) -> None:
+        """Copy one step. Waits while the writer is too far ahead of the server."""
+        if self._schema is None:
+            self._learn_fields(values.flatten(step), ())
+        self._outbox.add(step, self._timeout)
+
+    def extend(self, steps: Mapping[str, Any]) -> None:
+        """Copy several steps: the same mapping as for `add`, with a leading time axis."""
+        self._outbox.check_usable()
+        flat = values.flatten(steps)
+        if count := values.count_steps(flat):
+            schema = self._schema or self._learn_fields(flat, (count,))
+            self._outbox.extend(_converted(flat, schema, (count,)), count, self._timeout)
+
+    def _learn_fields(self, flat: Mapping[str, Any], leading: tuple[int, ...]) -> Schema:
+        self._outbox.check_usable()
+        description = self._description
+        if not description.has_fields:
+            specs = values.infer_specs(flat, leading_axes=len(leading))
+            _converted(flat, Schema.lay_out(specs, lambda _: False), leading)  # a bad step must fix no fields
+            request = pb.DeclareFieldsRequest(table=description.name, fields=wire.specs_to_wire(specs))
+            description = Description(self._transport.ask("DeclareFields", request, self._timeout))
+        self._outbox.use_fields(description)
+        self._schema = description.schema
+        return self._schema
+
+    def flush(self, timeout: float | None = None) -> None:
+        """Return once every step so far can be sampled and is on stable storage."""
+        self._outbox.flush(self._timeout if timeout is None else limits.check_timeout(timeout))
+
+    def close(self, timeout: float | None = None) -> None:
+        """Flush and end the stream. If the flush raises, the writer stays open and keeps its steps."""
+        if not self._closed and lifetime.is_ours(self._outbox):
+            self._outbox.finish(self._timeout if timeout is None else limits.check_timeout(timeout))
+            self._closed = True
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        if error is None:
+            self.close()
+        elif lifetime.is_ours(self._outbox):
+            # Neither hang nor hide the exception that is on its way out.
+            lifetime.finish_or_warn(self._outbox, min(self._timeout, lifetime.EXIT_SECONDS))
+
+    def __reduce__(self) -> NoReturn:
+        raise InvalidRequest("A writer cannot be pickled. Pass its table, and open a writer in each process.")
+
+
+def _converted(flat: Mapping[str, Any], schema: Schema, leading: tuple[int, ...]) -> dict[str, Any]:
+    values.check_keys(flat, schema)
+    return {name: values.convert(field, flat[name], leading) for name, field in schema.fields.items()}

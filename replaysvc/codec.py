@@ -1,0 +1,220 @@
+"""Parts: a few rows of one column, packed. The same bytes are sent, logged and stored.
+
+A part is an 8-byte header (payload size, rows, encoding) and its payload. A run is
+consecutive parts, with the number of rows to skip and to take.
+"""
+
+import struct
+from collections import defaultdict
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+import zstandard
+
+from replaysvc.schema import Array, Column
+
+Bytes: TypeAlias = bytes | memoryview
+
+HEADER = struct.Struct("<IHH")
+ZSTD = 1
+HALVED = 2  # every 32-bit word had a zero low half, which was dropped
+
+_MAX_WINDOW_LOG = 27
+_DEFAULT_WINDOW_BYTES = 1 << 19
+_PROBE_BYTES = 1 << 14
+_SMALL_BYTES = 1 << 15
+
+# A zstd context crashes if two threads share it, and one for each of a server's threads
+# would cost more than its cache. So they are borrowed from these lists.
+_compressors: defaultdict[tuple[int, bool], list[zstandard.ZstdCompressor]] = defaultdict(list)
+_decompressors: list[zstandard.ZstdDecompressor] = []
+
+
+class BadPart(Exception):
+    """Bytes that are not the part they claim to be."""
+
+
+class Run(NamedTuple):
+    data: Bytes
+    skip: int
+    take: int
+
+
+def encode(rows: Array, column: Column, *, quick: bool = False) -> bytes:
+    """Pack `rows`, a uint8 array of shape (steps, row bytes).
+
+    `quick` is for columns that are rewritten often: it compresses only what shrinks a lot.
+    """
+    flat = np.ascontiguousarray(rows).reshape(-1)
+    encoding = 0
+    if len(column.fields) == 1 and column.fields[0].dtype_name == "float32" and flat.size:
+        halves = flat.view(np.uint16)
+        if not halves[:64:2].any() and not np.bitwise_or.reduce(flat.view(np.uint32)) & 0xFFFF:
+            flat, encoding = halves[1::2].copy().view(np.uint8), HALVED
+    payload: Bytes = flat.data
+    if not quick or flat.size < 2 * _PROBE_BYTES or _shrinks_a_lot(payload):
+        packed = _compress(payload, 1 if quick else 3)
+        # Noise-like floats shrink by a few percent, which is not worth decoding in every batch.
+        if len(packed) < 0.88 * flat.size:
+            payload, encoding = packed, encoding | ZSTD
+    return b"".join((HEADER.pack(len(payload), len(rows), encoding), payload))
+
+
+def _shrinks_a_lot(data: Bytes) -> bool:
+    probe = data[:_PROBE_BYTES]
+    return len(_compress(probe, 1)) < len(probe) / 2
+
+
+def encode_plain(rows: Array) -> bytes:
+    return b"".join((HEADER.pack(rows.size, len(rows), 0), np.ascontiguousarray(rows).reshape(-1).data))
+
+
+def _compress(data: Bytes, level: int) -> bytes:
+    large = len(data) > _DEFAULT_WINDOW_BYTES
+    idle = _compressors[level, large]
+    try:
+        compressor = idle.pop()
+    except IndexError:
+        wide = zstandard.ZstdCompressionParameters(compression_level=level, window_log=_MAX_WINDOW_LOG)
+        compressor = zstandard.ZstdCompressor(level, compression_params=wide if large else None)
+    packed = compressor.compress(data)
+    idle.append(compressor)
+    return packed
+
+
+def _borrow_decompressor() -> zstandard.ZstdDecompressor:
+    try:
+        return _decompressors.pop()
+    except IndexError:
+        return zstandard.ZstdDecompressor()
+
+
+def rows_in(part: Bytes) -> int:
+    if len(part) < HEADER.size:
+        raise BadPart("it is shorter than its header")
+    return int(HEADER.unpack_from(part)[1])
+
+
+def verify(part: Bytes, row_bytes: int, rows: int) -> None:
+    """Raise BadPart unless every reader will decode `part` to exactly `rows` rows."""
+    if rows_in(part) != rows:
+        raise BadPart(f"it states {rows_in(part)} rows in place of {rows}")
+    size, _, encoding = HEADER.unpack_from(part)
+    payload = memoryview(part)[HEADER.size :]
+    if size != len(payload):
+        raise BadPart(f"it states {size} bytes and has {len(payload)}")
+    if encoding > ZSTD | HALVED or (encoding & HALVED and row_bytes % 4):
+        raise BadPart(f"its encoding {encoding} does not apply")
+    expected = rows * row_bytes // (2 if encoding & HALVED else 1)
+    if encoding & ZSTD:
+        size = _decoded_size(payload, expected)
+    if size != expected:
+        raise BadPart(f"it holds {size} bytes, but its rows need {expected}")
+
+
+def _decoded_size(frame: Bytes, expected: int) -> int:
+    if not 0 < len(frame) <= expected + 1024 or frame[:4] != zstandard.FRAME_HEADER or not expected:
+        raise BadPart("it is not a zstd frame of a fitting size")
+    try:
+        # zstd allocates the size that a frame states, so look at it first.
+        stated = zstandard.get_frame_parameters(frame)
+        if stated.content_size != expected:
+            raise BadPart(f"its zstd frame must state the {expected} bytes that its rows need")
+        # With a smaller window, streaming and one-shot decoders can disagree about a frame.
+        if not expected <= stated.window_size <= 1 << _MAX_WINDOW_LOG:
+            raise BadPart("its zstd window must span the whole frame")
+        decompressor = _borrow_decompressor()
+        size = len(decompressor.decompress(frame, allow_extra_data=False))
+    except zstandard.ZstdError as error:
+        raise BadPart(f"zstd cannot decode it ({error})") from None
+    _decompressors.append(decompressor)
+    return size
+
+
+def decode_into(out: memoryview, data: Bytes, skip: int, row_bytes: int) -> None:
+    """Fill `out`, a flat byte view, with the rows of a run that follow its first `skip`."""
+    source = memoryview(data)
+    at, filled, wanted = 0, 0, len(out)
+    skip *= row_bytes
+    decompressor = _borrow_decompressor()
+    try:
+        while filled < wanted:
+            size, rows, encoding = HEADER.unpack_from(source, at)
+            at += HEADER.size + size
+            whole = rows * row_bytes
+            if skip >= whole:
+                skip -= whole
+                continue
+            payload = source[at - size : at]
+            count = min(whole - skip, wanted - filled)
+            target = out[filled : filled + count]
+            if encoding == 0:
+                target[:] = payload[skip : skip + count]
+            elif encoding == ZSTD:
+                _inflate(decompressor, target, payload, skip, whole)
+            elif encoding in (HALVED, HALVED | ZSTD):
+                halves = payload[skip // 2 : (skip + count) // 2]
+                if encoding & ZSTD:
+                    halves = memoryview(bytearray(count // 2))
+                    _inflate(decompressor, halves, payload, skip // 2, whole // 2)
+                words = np.frombuffer(target, np.uint32)
+                np.left_shift(
+                    np.frombuffer(halves, np.uint16).reshape(words.shape),
+                    np.uint32(16),
+                    out=words,
+                    dtype=np.uint32,
+                )
+            else:
+                raise BadPart(f"its encoding {encoding} is unknown")
+            filled += count
+            skip = 0
+    except (struct.error, ValueError, zstandard.ZstdError) as error:
+        raise BadPart(f"it is cut short or malformed ({error})") from None
+    _decompressors.append(decompressor)
+
+
+def _inflate(
+    decompressor: zstandard.ZstdDecompressor, target: memoryview, frame: Bytes, skip: int, whole: int
+) -> None:
+    if zstandard.frame_content_size(frame) != whole:
+        raise BadPart("its zstd frame has another size than its rows")
+    if whole <= _SMALL_BYTES or skip:
+        target[:] = memoryview(decompressor.decompress(frame))[skip : skip + len(target)]
+    # Decodes in place and stops once `target` is full. A cut frame returns short, with no error.
+    elif decompressor.stream_reader(frame).readinto(target) != len(target):
+        raise BadPart("its zstd frame is cut short")
+
+
+def decode(runs: list[Run], row_bytes: int) -> Array:
+    """The rows of `runs`, as a uint8 array of shape (steps, row bytes)."""
+    rows = np.empty((sum(run.take for run in runs), row_bytes), np.uint8)
+    flat, at = rows.reshape(-1).data, 0
+    for data, skip, take in runs:
+        decode_into(flat[at : at + take * row_bytes], data, skip, row_bytes)
+        at += take * row_bytes
+    return rows
+
+
+def cut(part: Bytes, column: Column, skip: int, take: int) -> Bytes:
+    """Some rows of a part, as a part."""
+    size, rows, encoding = HEADER.unpack_from(part)
+    if take == rows:
+        return part
+    if encoding & ZSTD:
+        return encode(decode([Run(part, skip, take)], column.row_bytes), column, quick=True)
+    width = size // rows
+    payload = memoryview(part)[HEADER.size + skip * width :][: take * width]
+    return b"".join((HEADER.pack(len(payload), take, encoding), payload))
+
+
+def join(parts: list[Bytes], column: Column, *, quick: bool) -> bytes:
+    """Consecutive parts as one."""
+    if len(parts) == 1:
+        return bytes(parts[0])
+    headers = [HEADER.unpack_from(part) for part in parts]
+    rows = sum(header[1] for header in headers)
+    if quick and all(header[2] == HALVED for header in headers) and headers[0][0] >= _PROBE_BYTES // 4:
+        payloads = [memoryview(part)[HEADER.size :] for part in parts]
+        if not _shrinks_a_lot(payloads[0]):
+            return b"".join((HEADER.pack(sum(map(len, payloads)), rows, HALVED), *payloads))
+    return encode(decode([Run(b"".join(parts), 0, rows)], column.row_bytes), column, quick=quick)

@@ -1,0 +1,48 @@
+"""TLS settings, and the tokens that both ends check."""
+
+import os
+import ssl
+from dataclasses import dataclass
+from pathlib import Path
+
+from replaysvc.errors import SettingsError
+
+FilePath = str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class TLS:
+    """Paths of PEM files. `ca` defaults to the system's roots; `cert` and `key` are for mutual TLS."""
+
+    ca: FilePath | None = None
+    cert: FilePath | None = None
+    key: FilePath | None = None
+    server_name: str | None = None  # the name in the server's certificate, if it is not the address
+
+    def read(self) -> tuple[bytes | None, bytes | None, bytes | None]:
+        """The contents of `ca`, `cert` and `key`, checked here since gRPC would only fail to connect."""
+        if (self.cert is None) != (self.key is None):
+            raise SettingsError("A TLS certificate and its key must be given together.")
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        files = [self.ca]
+        try:
+            if self.ca is not None:
+                context.load_verify_locations(self.ca)
+            if self.cert is not None:
+                files = [self.cert, self.key]
+                context.load_cert_chain(self.cert, self.key, password="")
+            ca, cert, key = (
+                Path(path).read_bytes() if path else None for path in (self.ca, self.cert, self.key)
+            )
+        except OSError as error:
+            names = " and ".join(map(str, files))
+            raise SettingsError(f"Cannot use {names} for TLS: {error.strerror or error}.") from None
+        return ca, cert, key
+
+
+def check_token(token: str) -> str:
+    """Strip the line end that a file leaves. The token itself is never put in a message."""
+    token = token.lstrip("\ufeff").strip() if isinstance(token, str) else ""
+    if not (0 < len(token) <= 4096 and token.isascii() and token.isprintable()):
+        raise SettingsError("A token must be one line of 1 to 4096 printable ASCII characters.")
+    return token

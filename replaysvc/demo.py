@@ -1,0 +1,156 @@
+"""The demo: a server process, two actor processes playing Atari, and a learner in this one."""
+
+import contextlib
+import itertools
+import multiprocessing
+import os
+import re
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from multiprocessing.synchronize import Event
+from typing import Any
+
+import numpy as np
+
+import replaysvc
+from replaysvc import limits
+from replaysvc.errors import quoted, suggestion
+from replaysvc.units import format_size
+
+_ACTORS = 2
+_ACTION_REPEAT = 4
+
+
+def _find_rom(game: str) -> str:
+    try:
+        from ale_py import roms
+    except ImportError:
+        raise replaysvc.ReplayError(
+            'Atari needs ale-py: pip install ".[atari]" in a clone of replaysvc.'
+        ) from None
+    if game not in roms.get_all_rom_ids():
+        raise replaysvc.InvalidRequest(
+            f"There is no game {quoted(game)}. {suggestion(game, roms.get_all_rom_ids())}"
+        )
+    return str(roms.get_rom_path(game))
+
+
+def play_atari(game: str, seed: int) -> Iterator[dict[str, Any]]:
+    """Endless steps of random play, with 64x64 frames."""
+    rom = _find_rom(game)
+    from ale_py import ALEInterface, LoggerMode
+
+    ALEInterface.setLoggerMode(LoggerMode.Error)
+    ale = ALEInterface()
+    ale.setInt("random_seed", seed)
+    ale.loadROM(rom)
+    rng, actions = np.random.default_rng(seed), ale.getMinimalActionSet()
+    rows, columns = (np.linspace(0, size - 1, 64).astype(int) for size in ale.getScreenDims())
+    reward, is_first = 0.0, True
+    while True:
+        action, is_last = int(rng.integers(len(actions))), ale.game_over()
+        yield {
+            "image": ale.getScreenRGB()[rows][:, columns],
+            "action": np.int32(action),
+            "reward": reward,
+            "is_first": is_first,
+            "is_last": is_last,
+            "is_terminal": ale.game_over(with_truncation=False),
+        }
+        if is_last:
+            ale.reset_game()
+        reward = 0.0 if is_last else float(sum(ale.act(actions[action]) for _ in range(_ACTION_REPEAT)))
+        is_first = is_last
+
+
+def _act(table: replaysvc.Table, game: str, worker: int, stop: Event) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the demo stops its actors itself
+    parent = os.getppid()
+    with table.writer(worker, timeout=10) as writer:
+        for step in play_atari(game, seed=worker):
+            if stop.is_set() or os.getppid() != parent:
+                break
+            writer.add(step)
+
+
+@contextlib.contextmanager
+def _server(directory: str) -> Iterator[str]:
+    command = [sys.executable, "-m", "replaysvc", "serve", "--data", directory, "--listen", "127.0.0.1:0"]
+    environment = {key: value for key, value in os.environ.items() if not key.startswith("REPLAYSVC_")}
+    with subprocess.Popen(
+        command, stderr=subprocess.PIPE, text=True, env=environment, start_new_session=True
+    ) as server:
+        try:
+            lines = []
+            for line in server.stderr or ():
+                lines.append(line.strip())
+                if match := re.search(r"listening on (\S+),", line):
+                    yield match[1]
+                    return
+            raise replaysvc.ReplayError(f"The demo's server did not start: {' '.join(lines[-3:])}")
+        finally:
+            server.terminate()
+
+
+@contextlib.contextmanager
+def _actors(table: replaysvc.Table, game: str) -> Iterator[None]:
+    context = multiprocessing.get_context("spawn")
+    stop = context.Event()
+    actors = [context.Process(target=_act, args=(table, game, worker, stop)) for worker in range(_ACTORS)]
+    try:
+        for actor in actors:
+            actor.start()
+        yield
+    finally:
+        stop.set()
+        for actor in actors:
+            if actor.pid is not None:
+                actor.join(15)
+                actor.kill()
+
+
+def run_demo(game: str, seconds: float) -> None:
+    limits.check_float("--seconds", seconds, 0.1, 86_400)
+    _find_rom(game)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that it cleans up then too
+    with (
+        tempfile.TemporaryDirectory(prefix="replaysvc-demo-") as directory,
+        _server(directory) as address,
+        replaysvc.connect(address) as store,
+    ):
+        print(
+            f"Server on {address}. {_ACTORS} actors play {game}, and a learner pulls 16 x 65 batches.",
+            flush=True,
+        )
+        table = store.create_table("demo", capacity=1_000_000, online=True)
+        with _actors(table, game), table.batches(16, 64, context=1, timeout=30) as batches:
+            shape = next(batches)["image"].shape
+            steps_per_second, batches_per_second = _learn(table, batches, seconds)
+        stats = table.stats()
+    print(f"\nActors:       {steps_per_second:,.0f} steps/s, as fast as the emulators play")
+    print(f"Learner:      {batches_per_second:,.0f} batches/s of shape {shape}")
+    print(
+        f"Compression:  {stats['raw_bytes'] / stats['disk_bytes']:.0f}x, "
+        f"{format_size(stats['raw_bytes'])} of steps in {format_size(stats['disk_bytes'])} on disk"
+    )
+    print("The server is stopped and its data is deleted.")
+
+
+def _learn(table: replaysvc.Table, batches: Iterator[replaysvc.Batch], seconds: float) -> tuple[float, float]:
+    began, inserted, reported = time.monotonic(), table.stats()["inserted"], 0
+    for count in itertools.count(1):
+        next(batches)
+        elapsed = time.monotonic() - began
+        if int(elapsed) > reported or elapsed >= seconds:
+            reported, stats = int(elapsed), table.stats()
+            rates = (stats["inserted"] - inserted) / elapsed, count / elapsed
+            line = f"{elapsed:3.0f} s  {stats['steps']:>8,} steps  "
+            line += f"{rates[0]:>6,.0f} steps/s  {rates[1]:>5,.0f} batches/s"
+            print(line, end="\r" if sys.stdout.isatty() else "\n", flush=True)
+            if elapsed >= seconds:
+                break
+    return rates

@@ -1,0 +1,1 @@
+"""Tables: joins storage and sampling, and owns the locks. No gRPC."""

@@ -1,0 +1,200 @@
+"""A table's patches: writing them, making them durable, and folding them into their chunks."""
+
+import threading
+import time
+from collections.abc import Sequence
+
+from replaysvc import codec
+from replaysvc.codec import Bytes
+from replaysvc.engine.state import TableState, logger
+from replaysvc.engine.upkeep import Upkeep
+from replaysvc.errors import ReplayError
+from replaysvc.schema import Array
+from replaysvc.storage import chunk_file, journal
+from replaysvc.storage.block import Block
+from replaysvc.storage.chunk import Chunk, ChunkDamage, OpenBlocks
+from replaysvc.storage.chunk_file import ChunkFile
+from replaysvc.storage.format import Damage
+from replaysvc.storage.patch import Patch, Rewrite
+
+# A patch is folded at this fraction of its chunk's size. That bounds the disk at 1.8 times
+# the live bytes, and costs 1.25 bytes of folding for each byte of update.
+_FOLD_AT = 0.8
+_MIN_FOLD_BYTES = 16 << 10
+_MAX_PARTS = 512
+# Folding seals a growing chunk short, so it is put off for longer.
+_MIN_GROWING_FOLD_BYTES = 4 << 20
+_HOLD_BACK_AT = 5  # times overdue: the updater then folds, and so waits for the disk
+_SYNC_SECONDS = 30
+
+
+def _overdue(chunk: Chunk) -> float:
+    """1 or more once a chunk's patch should be folded."""
+    body, patch = chunk.version
+    if patch is None or chunk.dropped:
+        return 0
+    if patch.broken:
+        return _HOLD_BACK_AT
+    due = max(2 * body.size, _MIN_GROWING_FOLD_BYTES) if chunk.growing else _FOLD_AT * body.size
+    return max(patch.size / max(due, _MIN_FOLD_BYTES), patch.parts / _MAX_PARTS)
+
+
+class Patching:
+    """Its thread starts with the first update, and is apart from upkeep so that it never delays a sync."""
+
+    def __init__(self, state: TableState, upkeep: Upkeep) -> None:
+        self._state = state
+        self._upkeep = upkeep
+        self._flush_lock = threading.Lock()
+        self._to_fold: set[Chunk] = set()  # guarded by the mutex, like the state's unsynced patches
+        self._wake = threading.Event()
+        self._thread: threading.Thread | None = None
+        self.durable_ticket = 0
+
+    def make_writable(self, chunk: Chunk) -> None:
+        """A patch whose fsync failed takes no more, so fold it first. The caller holds no lock."""
+        if (patch := chunk.patch) and patch.broken:
+            self.fold(chunk)
+
+    def write(self, chunk: Chunk, rewrites: Sequence[Rewrite]) -> None:
+        """The caller holds the chunk's lock."""
+        state = self._state
+        patch = chunk.patch or Patch.create(state.directory, chunk.name.file("patch"))
+        try:
+            patch.index()
+        except (Damage, OSError) as error:
+            raise chunk.blame(error) from None
+        try:
+            patch.append(rewrites)
+        finally:
+            with state.mutex:
+                chunk.version = chunk.body, patch
+                state.contents.recount(chunk)
+                state.unsynced_patches.add(chunk)
+                if _overdue(chunk) >= 1:
+                    self._to_fold.add(chunk)
+                    self._wake.set()
+
+    def after_update(self, chunks: Sequence[Chunk]) -> None:
+        with self._state.mutex:
+            if self._thread is None and self._state.ended is None:
+                self._thread = threading.Thread(target=self._run, name="replaysvc-fold", daemon=True)
+                self._thread.start()
+        for chunk in chunks:
+            if _overdue(chunk) >= _HOLD_BACK_AT:
+                self.fold(chunk)
+
+    def stop(self) -> None:
+        """Call once the table has ended."""
+        self._wake.set()
+        if self._thread:
+            self._thread.join()
+
+    def _run(self) -> None:
+        state, last_flush = self._state, time.monotonic()
+        while state.ended is None:
+            self._wake.clear()
+            with state.mutex:
+                self._to_fold = {chunk for chunk in self._to_fold if _overdue(chunk) >= 1}
+                worst = max(self._to_fold, key=_overdue, default=None)
+            try:
+                if time.monotonic() - last_flush > _SYNC_SECONDS:
+                    last_flush = time.monotonic()
+                    self.flush(fold=False)
+                elif worst:
+                    self.fold(worst)
+                else:
+                    self._wake.wait(1)
+            except (OSError, ReplayError) as error:
+                if state.ended is None:
+                    logger.error("%s: cannot store updates, will keep trying: %s", state.label, error)
+                    self._wake.wait(5)
+
+    def flush(self, *, fold: bool = True) -> None:
+        """Make every update so far durable, or raise."""
+        state = self._state
+        with self._flush_lock:
+            with state.mutex:
+                ticket, chunks = state.counters.update_ticket, list(state.unsynced_patches)
+            for chunk in chunks:
+                if _overdue(chunk) >= (1 if fold else _HOLD_BACK_AT):
+                    self._fold_or_leave(chunk)
+                self._sync(chunk)
+            self._upkeep.sync()
+            self.durable_ticket = ticket
+
+    def _fold_or_leave(self, chunk: Chunk) -> None:
+        try:
+            self.fold(chunk)
+        except OSError:
+            # With no room for a new generation, syncing the patch keeps the promise too.
+            if (patch := chunk.patch) and patch.broken:
+                raise
+
+    def _sync(self, chunk: Chunk) -> None:
+        state = self._state
+        try:
+            with chunk.lock:
+                if (patch := chunk.patch) and not chunk.dropped:
+                    try:
+                        patch.index()
+                    except (Damage, OSError) as error:
+                        raise chunk.blame(error) from None
+                    patch.sync()
+                    if not patch.durable:
+                        state.directory.sync()
+                        with state.mutex:
+                            state.log.append([journal.files_entry(added=[patch.name])])
+                            patch.durable = True
+                with state.mutex:
+                    state.unsynced_patches.discard(chunk)
+        except ChunkDamage as damage:
+            state.quarantine(damage)
+
+    def fold(self, chunk: Chunk) -> None:
+        """Write the chunk's next generation, with its patch applied. The caller holds no lock."""
+        state = self._state
+        self._upkeep.mend_log()
+        if isinstance(chunk.body, OpenBlocks):
+            with state.mutex:
+                chunk.growing = False
+            self._upkeep.sync()
+            self._upkeep.seal(chunk)
+        try:
+            with chunk.lock:
+                if _overdue(chunk) < 1:
+                    return
+                name = chunk.name._replace(generation=chunk.name.generation + 1)
+
+                def adopt(file: ChunkFile) -> list[str]:
+                    replaced = chunk.file_names()
+                    chunk.name, chunk.version = name, (file, None)
+                    state.unsynced_patches.discard(chunk)
+                    return replaced
+
+                self._upkeep.write_chunk(chunk, name, self._patched_blocks(chunk), adopt)
+        except ChunkDamage as damage:
+            state.quarantine(damage)
+        state.work_due.set()
+
+    def _patched_blocks(self, chunk: Chunk) -> list[Block]:
+        patch = chunk.patch
+        assert patch is not None
+        try:
+            loaded = chunk_file.load(self._state.directory, chunk.name)
+            index = patch.index()
+            return [self._patched(block, patch, index) for block in loaded.file.blocks(loaded.marks)]
+        except (Damage, OSError) as error:
+            raise chunk.blame(error) from None
+
+    def _patched(self, block: Block, patch: Patch, index: Array) -> Block:
+        parts = []
+        for column, part in zip(self._state.schema.columns, block.parts, strict=True):
+            pieces: list[Bytes] = [
+                codec.cut(run.data, column, run.skip, run.take)
+                if run
+                else codec.cut(part, column, low - block.start, high - low)
+                for low, high, run in patch.overlay(index, column.index, block.start, block.stop)
+            ]
+            parts.append(codec.join(pieces, column, quick=True))
+        return block._replace(parts=tuple(parts))

@@ -1,0 +1,132 @@
+"""Builds a table's state from what was found in its directory."""
+
+import dataclasses
+import itertools
+import os
+
+import numpy as np
+
+from replaysvc.engine.resources import Resources
+from replaysvc.engine.state import Counters, TableState, logger
+from replaysvc.engine.stream import TOKEN_BYTES, Stream
+from replaysvc.sampling.index import AWAITING_OFFER, HELD, IN_FIFO, PAGE
+from replaysvc.sampling.reservoir import NO_THRESHOLD
+from replaysvc.storage import journal, log, meta
+from replaysvc.storage.survey import Found, Survey
+
+
+def recover(found: Survey, resources: Resources) -> TableState:
+    """Needs no free disk, so a full disk can still be sampled. Doing it twice gives the same table."""
+    assert found.meta is not None
+    state = TableState(found.meta, found.directory, resources)
+    contents, saved = state.contents, found.log.state
+    state.counters = Counters(
+        **{f.name: saved[f.name] for f in dataclasses.fields(Counters) if f.name in saved}
+    )
+    state.counters.damaged_files += len(found.damage)
+    _tidy_directory(state, found)
+
+    for record in found.log.streams.values():
+        token = bytes.fromhex(record.token)
+        contents.add_stream(
+            Stream(record.number, token, record.worker, record.first, record.next, record.closed)
+        )
+    contents.next_stream = max(contents.next_stream, saved.get("next_stream", 0))
+    contents.index.next_arrival = saved.get("next_arrival", 0)
+    contents.index.reserve(2 + sum(len(chunk.marks) for chunk in found.chunks) // PAGE * 17 // 16)
+    for _, chunks in itertools.groupby(found.chunks, key=lambda found_chunk: found_chunk.chunk.name.stream):
+        _restore_stream(state, list(chunks))
+    for stream in contents.streams.values():
+        if not stream.chunks:
+            stream.first = stream.next
+            contents.emptied.add(stream)
+    firsts = [
+        contents.index.arrival(s.number, s.first) for s in contents.streams.values() if s.first < s.next
+    ]
+    contents.index.oldest_arrival = min(firsts, default=contents.index.next_arrival)
+
+    state.apply_settings()
+    _restore_priorities(state, found.log)
+    if state.limiter:
+        state.limiter.balance = saved.get("balance", 0.0) + found.log.credit
+    if found.meta.settings.reservoir:
+        threshold = saved.get("threshold")
+        contents.choose_long_term(
+            found.meta.settings.reservoir, found.meta.id, NO_THRESHOLD if threshold is None else threshold
+        )
+        assert contents.reservoir is not None
+        contents.splices_offered = max(saved.get("splices_offered", 0), len(contents.reservoir))
+    else:
+        for stream in contents.streams.values():
+            contents.drop_unheld(stream, 0, stream.first)
+    if found.log.ends_with_state and "clean_epoch" in saved and not found.damage:
+        state.epoch = saved["clean_epoch"]
+    else:
+        # After a kill, patches may be in the page cache alone.
+        state.unsynced_patches = {f.chunk for f in found.chunks if f.chunk.patch and not f.chunk.dropped}
+    return state
+
+
+def _tidy_directory(state: TableState, found: Survey) -> None:
+    directory = found.directory
+    for damage in found.damage:
+        logger.error("%s: damaged file set aside: %s", state.label, damage)
+    for name in found.leftovers:
+        directory.remove(name)
+    try:
+        if found.log.damage:
+            directory.set_aside(log.NAME, keep_original=True)
+        for name in found.set_aside:
+            directory.set_aside(name)
+        if not found.meta_file_is_current:
+            meta.write(directory, state.meta)
+    except OSError as error:
+        logger.error("%s: could not set damaged files aside: %s", state.label, error)
+    # A kill may have come between a chunk's rename and the sync that makes it durable.
+    directory.sync()
+
+
+def _restore_stream(state: TableState, chunks: list[Found]) -> None:
+    contents, index = state.contents, state.contents.index
+    name = chunks[0].chunk.name
+    stream = contents.streams.get(name.stream)
+    if stream is None or stream.tag != name.tag:
+        known = next((found for found in chunks if found.token), chunks[0])
+        made_up = name.tag.to_bytes(3, "big") + os.urandom(TOKEN_BYTES - 3)
+        stream = Stream(name.stream, bytes.fromhex(known.token) if known.token else made_up, known.worker)
+        contents.add_stream(stream)
+    stream.next = max(stream.next, chunks[-1].chunk.stop)
+    stream.first = next(
+        (max(stream.first, f.chunk.start) for f in chunks if f.chunk.stop > stream.first), stream.next
+    )
+    # With a reservoir, steps that left the FIFO are held until it has chosen among them.
+    evicted_holder = AWAITING_OFFER if state.meta.settings.reservoir else 0
+    contents.add_chunks(stream, [found.chunk for found in chunks])
+    for found in chunks:
+        start, marks = found.chunk.start, found.marks
+        evicted = min(max(0, stream.first - start), len(marks))
+        flags = marks["flags"] & (0xFF ^ HELD) | IN_FIFO
+        flags[:evicted] ^= IN_FIFO | evicted_holder
+        skip = 0 if evicted_holder else evicted
+        index.put(stream.number, start + skip, marks["arrival"][skip:], flags[skip:], 1.0)
+        index.next_arrival = max(index.next_arrival, int(marks["arrival"][-1]) + 1)
+        contents.steps += len(marks) - evicted
+    contents.enter_eviction_order(stream)
+
+
+def _restore_priorities(state: TableState, replayed: journal.Replayed) -> None:
+    index = state.contents.index
+    if index.priorities is None and all(
+        isinstance(change, journal.NewSteps) for change in replayed.priorities
+    ):
+        return
+    priorities = index.keep_priorities(state.new_priority)
+    # Steps that are gone land in page 0, where no window is ever valid.
+    for change in replayed.priorities:
+        if isinstance(change, journal.NewSteps):
+            index.fill_priorities(*change)
+        elif isinstance(change, journal.PriorityPages):
+            priorities[index.pages(change.keys)] = change.values
+        else:
+            index.set_priorities(index.slots(change.streams, change.positions), change.values)
+            state.note_priorities(np.asarray(change.values))

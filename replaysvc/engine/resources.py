@@ -1,0 +1,65 @@
+"""What the tables of one store share: the disk, open files and the cache."""
+
+import threading
+
+from replaysvc.engine.contents import Contents
+from replaysvc.errors import StorageFull
+from replaysvc.storage.directory import OpenFiles
+from replaysvc.storage.filesystem import FileSystem
+from replaysvc.storage.row_cache import RowCache
+from replaysvc.units import format_size
+
+_MIN_OPEN_BYTES = 4 << 20
+_MAX_RESERVE = 256 << 20
+
+
+class Resources:
+    """Half of the cache is for chunks that are not sealed yet, and half for decoded rows.
+
+    Windows need no cache of ours: their blocks are sent as stored, from the kernel's page cache.
+    """
+
+    def __init__(self, path: str, fs: FileSystem, cache_size: int, reserve: int | None) -> None:
+        self.path = path
+        self.fs = fs
+        self.cache_size = cache_size
+        self.open_files = OpenFiles(fs)
+        self.contents: tuple[Contents, ...] = ()  # of every table
+        self._reserve = reserve
+        self._row_caches: dict[tuple[int, int], RowCache] = {}
+        self._lock = threading.Lock()
+
+    def open_share(self) -> int:
+        """The bytes of unsealed chunks that each table being written may hold."""
+        busy = sum(1 for contents in self.contents if contents.open_bytes)
+        return max(_MIN_OPEN_BYTES, self.cache_size // 2 // max(1, busy))
+
+    def check_room(self, size: int) -> None:
+        """Refuse new data early enough that what was accepted can still be sealed and logged."""
+        free, total = self.fs.space(self.path)
+        reserve = min(_MAX_RESERVE, total // 10) if self._reserve is None else self._reserve
+        reserve += sum(contents.open_bytes for contents in self.contents)
+        if free - size < reserve:
+            raise StorageFull(
+                f"The disk is full: {format_size(free)} is free, and {format_size(reserve)} is kept in "
+                "reserve. Free some space, or lower a table's capacity or max_bytes; writing then resumes."
+            )
+
+    def row_cache(self, table: int, column: int, row_bytes: int, unit: int) -> RowCache:
+        """Columns in use get equal shares. A cache whose share changed starts afresh."""
+        with self._lock:
+            key = table, column
+            share = self.cache_size // 2 // len(self._row_caches.keys() | {key})
+            if key not in self._row_caches or self._row_caches[key].max_bytes != share:
+                for other in self._row_caches.values():
+                    other.reset(share)
+                self._row_caches.setdefault(key, RowCache(row_bytes, unit, share))
+            return self._row_caches[key]
+
+    def row_caches(self, table: int) -> list[RowCache]:
+        with self._lock:
+            return [cache for key, cache in self._row_caches.items() if key[0] == table]
+
+    def drop_row_caches(self, table: int) -> None:
+        with self._lock:
+            self._row_caches = {key: cache for key, cache in self._row_caches.items() if key[0] != table}

@@ -1,0 +1,242 @@
+"""The proto's calls, carried out on an engine. Both transports end here, so they cannot differ."""
+
+import json
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from replaysvc import wire
+from replaysvc.codec import Bytes
+from replaysvc.engine.ingest import StreamWriter
+from replaysvc.engine.picking import DrawRequest, Picked
+from replaysvc.engine.sampler import Served, WindowRequest
+from replaysvc.engine.stats import list_streams, table_stats
+from replaysvc.engine.store import Engine
+from replaysvc.engine.table import EngineTable
+from replaysvc.engine.transitions import TransitionRequest
+from replaysvc.engine.waiting import Caller
+from replaysvc.errors import InvalidRequest, ReplayError, TableNotFound, quoted
+from replaysvc.sampling.windows import Shape
+from replaysvc.settings import TableSettings, parse_json
+from replaysvc.storage.filesystem import storage_error
+from replaysvc.v1 import replay_pb2 as pb
+
+Reply = tuple[Any, Sequence[Bytes]]
+
+
+@contextmanager
+def _disk_errors(method: str) -> Iterator[None]:
+    try:
+        yield
+    except ReplayError:
+        raise
+    except OSError as error:
+        raise storage_error(error, f"finish the {method} call") from None
+
+
+def _describe(table: EngineTable) -> pb.TableInfo:
+    meta = table.state.meta
+    info = pb.TableInfo(table=meta.name, table_id=meta.id, settings=json.dumps(meta.settings.to_plain()))
+    if meta.schema:
+        info.fields.extend(wire.schema_to_wire(meta.schema))
+        info.block_steps = meta.schema.block_steps
+    return info
+
+
+class Service:
+    """The calls that have one request and one reply."""
+
+    def __init__(self, engine: Engine) -> None:
+        self.engine = engine
+        self._calls: dict[str, Callable[[Any], Any]] = {
+            "CreateTable": self._create_table,
+            "ConfigureTable": self._configure_table,
+            "DeclareFields": self._declare_fields,
+            "DescribeTable": lambda request: _describe(engine.table(request.table)),
+            "DeleteTable": self._delete_table,
+            "ListTables": lambda _: pb.TableNames(names=engine.names()),
+            "GetStats": lambda request: pb.Stats(
+                json=json.dumps(table_stats(engine.table(request.table).state))
+            ),
+            "ListStreams": self._list_streams,
+            "Count": self._count,
+        }
+
+    def call(self, method: str, request: Any) -> Any:
+        with _disk_errors(method):
+            return self._calls[method](request)
+
+    def _create_table(self, request: pb.CreateTableRequest) -> pb.TableInfo:
+        settings = TableSettings.from_plain(parse_json(request.settings))
+        fields = wire.specs_from_wire(request.fields) if request.fields else None
+        return _describe(self.engine.create_table(request.table, settings, fields))
+
+    def _configure_table(self, request: pb.ConfigureTableRequest) -> pb.TableInfo:
+        table = self.engine.table(request.table)
+        table.configure(parse_json(request.settings))
+        return _describe(table)
+
+    def _declare_fields(self, request: pb.DeclareFieldsRequest) -> pb.TableInfo:
+        table = self.engine.table(request.table)
+        table.declare_fields(wire.specs_from_wire(request.fields))
+        return _describe(table)
+
+    def _delete_table(self, request: pb.TableRequest) -> pb.Empty:
+        self.engine.delete_table(request.table)
+        return pb.Empty()
+
+    def _list_streams(self, request: pb.TableRequest) -> pb.Streams:
+        return pb.Streams(
+            streams=[
+                pb.StreamInfo(
+                    id=stream.number,
+                    worker=wire.worker_to_wire(stream.worker),
+                    live=[pb.Span(start=start, stop=stop) for start, stop in stream.live],
+                    long_term=[pb.Span(start=start, stop=stop) for start, stop in stream.long_term],
+                    open=stream.open,
+                )
+                for stream in list_streams(self.engine.table(request.table).state)
+            ]
+        )
+
+    def _count(self, request: pb.CountRequest) -> pb.CountReply:
+        stack = request.frame_stack
+        shape = Shape.of_transitions(stack) if stack else Shape(request.length, request.within_episode)
+        return pb.CountReply(count=self.engine.table(request.table).count(shape))
+
+
+class Exchanges:
+    """One streaming call: a series of requests, each with its reply."""
+
+    def __init__(self, engine: Engine, method: str, caller: Caller) -> None:
+        self._engine = engine
+        self._method = method
+        self._caller = caller
+        self._writing: tuple[EngineTable, StreamWriter] | None = None
+        handlers: dict[str, Callable[[Any, Sequence[Bytes]], Reply]] = {
+            "Write": self._write,
+            "Sample": self._sample,
+            "Read": self._read,
+            "SampleTransitions": self._sample_transitions,
+            "Update": self._update,
+        }
+        self._handler = handlers[method]
+
+    def exchange(self, request: Any, payload: Sequence[Bytes]) -> Reply:
+        with _disk_errors(self._method):
+            return self._handler(request, payload)
+
+    def close(self) -> None:
+        if self._writing:
+            self._writing[1].disconnect()
+
+    def _write(self, request: pb.WriteRequest, payload: Sequence[Bytes]) -> Reply:
+        reply = pb.WriteReply()
+        if request.HasField("open") != (self._writing is None):
+            raise InvalidRequest("A Write call's first request opens the stream, and no later one may.")
+        if self._writing is None:
+            self._writing = self._open(request.open)
+            reply.info.CopyFrom(_describe(self._writing[0]))
+        table, writer = self._writing
+        table.state.check_open()
+        complete = not payload or writer.append(request.start, payload, self._caller)
+        if request.close and complete:
+            writer.close_stream()
+        if request.sync or request.settle or request.close:
+            table.upkeep.sync()
+        if (request.settle or request.close) and complete:
+            table.upkeep.try_pass(settle=True)
+        stream = writer.stream
+        reply.stream, reply.accepted, reply.durable = stream.number, stream.next, writer.durable
+        reply.window = writer.window
+        return reply, ()
+
+    def _open(self, opening: pb.OpenStream) -> tuple[EngineTable, StreamWriter]:
+        table = self._engine.table(opening.table)
+        if opening.table_id not in (0, table.state.meta.id):
+            raise TableNotFound(
+                f"The table {quoted(opening.table)} was deleted, and its name is now another's."
+            )
+        worker = wire.worker_from_wire(opening.worker)
+        return table, table.open_writer(opening.token, worker, opening.position, opening.unlimited)
+
+    def _sample(self, request: pb.SampleRequest, payload: Sequence[Bytes]) -> Reply:
+        table = self._engine.table(request.draw.table)
+        wanted = WindowRequest(
+            _draw_request(request.draw),
+            request.length,
+            request.context,
+            request.keys,
+            request.context_keys,
+            request.within_episode,
+            request.request_id,
+        )
+        reply, runs = _windows_reply(table, table.sampler.sample(wanted, self._caller))
+        reply.prefetch = table.sampler.prefetch_allowance(wanted)
+        return reply, runs
+
+    def _read(self, request: pb.ReadRequest, payload: Sequence[Bytes]) -> Reply:
+        table = self._engine.table(request.table)
+        served = table.sampler.read(request.stream, request.start, request.stop, request.keys, self._caller)
+        return _windows_reply(table, served)
+
+    def _sample_transitions(self, request: pb.TransitionsRequest, payload: Sequence[Bytes]) -> Reply:
+        table = self._engine.table(request.draw.table)
+        wanted = TransitionRequest(
+            _draw_request(request.draw),
+            request.n_step,
+            request.gamma,
+            request.frame_stack,
+            request.obs_keys,
+            request.action_keys,
+            request.action_leads_to_row,
+            request.without_replacement,
+        )
+        served = table.transitions.sample(wanted, self._caller)
+        reply = pb.Transitions(
+            reward=served.reward.tobytes(),
+            discount=served.discount.tobytes(),
+            terminated=served.terminated.tobytes(),
+            truncated=served.truncated.tobytes(),
+            frames=served.frames.tobytes(),
+        )
+        _fill_rows(reply.rows, table, served.rows)
+        return reply, [np.ascontiguousarray(array).reshape(-1).data for array in served.arrays]
+
+    def _update(self, request: pb.UpdateRequest, payload: Sequence[Bytes]) -> Reply:
+        table = self._engine.table(request.table)
+        ids, priorities, *parts = payload if len(payload) >= 2 else (*payload, b"", b"")[:2]
+        ticket = table.updates.apply(ids, priorities, request.keys, request.runs, parts)
+        if request.sync:
+            table.patching.flush()
+            table.upkeep.try_pass(settle=True)
+        return pb.UpdateReply(
+            epoch=table.state.epoch, ticket=ticket, durable=table.patching.durable_ticket
+        ), ()
+
+
+def _draw_request(draw: pb.Draw) -> DrawRequest:
+    beta = draw.beta if draw.HasField("beta") else None
+    return DrawRequest(draw.batch_size, draw.evaluation, draw.seed, beta, draw.wait_seconds)
+
+
+def _fill_rows(rows: pb.Rows, table: EngineTable, picked: Picked) -> None:
+    rows.table_id = table.state.meta.id
+    rows.step_ids = picked.step_ids
+    rows.probability = picked.probability.tobytes()
+    rows.weight = picked.weight.tobytes()
+    rows.online = picked.online.tobytes()
+    rows.long_term = picked.long_term.tobytes()
+
+
+def _windows_reply(table: EngineTable, served: Served) -> tuple[pb.Windows, list[Bytes]]:
+    reply = pb.Windows()
+    _fill_rows(reply.rows, table, served.rows)
+    payload: list[Bytes] = []
+    for column, steps, runs in served.columns:
+        data, skips, takes = zip(*runs, strict=True) if runs else ((), (), ())
+        reply.columns.add(column=column.index, steps=steps, skip=skips, take=takes)
+        payload += data
+    return reply, payload

@@ -1,0 +1,96 @@
+"""What a table reports about itself."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from replaysvc.engine.state import TableState
+from replaysvc.sampling.index import IN_RESERVOIR
+
+_WAITERS_LISTED = 32
+
+
+class StreamSummary(NamedTuple):
+    number: int
+    worker: int | str
+    live: list[tuple[int, int]]
+    long_term: list[tuple[int, int]]
+    open: bool
+
+
+def list_streams(state: TableState) -> list[StreamSummary]:
+    """The streams that have steps, in the order in which they were opened."""
+    with state.reading():
+        contents = state.contents
+        kept: dict[int, list[tuple[int, int]]] = {}
+        if contents.reservoir is not None:
+            splice = contents.reservoir.settings.splice
+            for number, start in contents.reservoir.splices():
+                if contents.index.count_held(number, start, start + splice) == splice:
+                    kept.setdefault(number, []).append((start, start + splice))
+        return [
+            StreamSummary(
+                number, stream.worker, stream.live_spans(), kept.get(number, []), stream.writer is not None
+            )
+            for number, stream in sorted(contents.streams.items())
+            if stream.first < stream.next or number in kept
+        ]
+
+
+def table_stats(state: TableState) -> dict[str, Any]:
+    contents, counters, settings = state.contents, state.counters, state.meta.settings
+    caches = state.resources.row_caches(state.meta.id)
+    learners, writers = state.learners.waiters(), state.writers.waiters()
+    with state.reading():
+        step_bytes = state.meta.schema.step_bytes if state.meta.schema else 0
+        stats: dict[str, Any] = {
+            "steps": contents.steps,
+            "capacity": settings.capacity,
+            "streams": sum(stream.first < stream.next for stream in contents.streams.values()),
+            "writers": sum(stream.writer is not None for stream in contents.streams.values()),
+            "chunks": contents.chunk_count,
+            "disk_bytes": contents.file_bytes + state.log.size,
+            "raw_bytes": contents.chunk_steps * step_bytes,
+            "stored_bytes": contents.file_bytes + contents.open_bytes,
+            "cache_bytes": contents.open_bytes + sum(cache.size for cache in caches),
+            "inserted": contents.index.next_arrival,
+            "sampled": counters.sampled,
+            "batches": counters.batches,
+            "updated": counters.updated,
+            "updates_skipped": counters.updates_skipped,
+            "dropped": counters.dropped,
+            "damaged_files": counters.damaged_files,
+            "lost_steps": counters.lost_steps,
+            "online_steps": contents.online.steps if contents.online else 0,
+            "cache_hits": sum(cache.hits for cache in caches),
+            "cache_misses": sum(cache.misses for cache in caches),
+            "fsyncs": state.log.syncs,
+            "fsync_seconds": state.log.sync_seconds,
+            "waiting_learners": len(learners),
+            "waiting_writers": len(writers),
+            "learner_waits": state.learners.waits,
+            "writer_waits": state.writers.waits,
+            "learner_wait_seconds": state.learners.seconds,
+            "writer_wait_seconds": state.writers.seconds,
+            "waiting": [{"who": w.who, "why": w.why} for w in (*learners, *writers)][:_WAITERS_LISTED],
+        }
+        if state.limiter:
+            stats["limiter_balance"] = state.limiter.balance
+        if contents.reservoir is not None:
+            stats |= _reservoir_stats(state)
+    return stats
+
+
+def _reservoir_stats(state: TableState) -> dict[str, Any]:
+    contents, index = state.contents, state.contents.index
+    assert contents.reservoir is not None
+    splice = contents.reservoir.settings.splice
+    streams, starts = np.array(contents.reservoir.splices(), np.int64).reshape(-1, 2).T
+    slots = index.slots(streams, starts + splice - 1)
+    ages = index.next_arrival - 1 - index.arrivals.take(slots[index.flags.take(slots) & IN_RESERVOIR > 0])
+    quantiles = np.quantile(ages, [0, 0.25, 0.5, 0.75, 1]).round().astype(int).tolist() if len(ages) else []
+    return {
+        "long_term_steps": len(ages) * splice,
+        "splices_offered": contents.splices_offered,
+        "long_term_ages": dict(zip(("min", "p25", "median", "p75", "max"), quantiles, strict=False)),
+    }

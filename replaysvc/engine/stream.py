@@ -1,0 +1,51 @@
+"""One writer's steps."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from replaysvc.storage.chunk import Chunk
+from replaysvc.storage.journal import StreamRecord
+
+TOKEN_BYTES = 16
+
+
+@dataclass(slots=True, eq=False)
+class Stream:
+    number: int
+    token: bytes
+    worker: int | str
+    first: int = 0  # the oldest position in the FIFO, or `next` if it has none there
+    next: int = 0
+    closed: bool = False
+    # In order, with gaps only where steps were lost. Replaced whole, so readers may keep it.
+    chunks: tuple[Chunk, ...] = ()
+    served: int = 0  # in a Fifo table, the end of the last window served
+    writer: object | None = None  # the connection that may append
+    last_active: float = field(default_factory=time.time)
+    in_eviction_order: bool = False
+
+    @property
+    def tag(self) -> int:
+        return int.from_bytes(self.token[:3], "big")
+
+    @property
+    def growing_chunk(self) -> Chunk | None:
+        return self.chunks[-1] if self.chunks and self.chunks[-1].growing else None
+
+    def record(self) -> StreamRecord:
+        return StreamRecord(self.number, self.token.hex(), self.worker, self.first, self.next, self.closed)
+
+    def live_spans(self) -> list[tuple[int, int]]:
+        return spans_of(self.chunks, self.first)
+
+
+def spans_of(chunks: Sequence[Chunk], first: int = 0) -> list[tuple[int, int]]:
+    """The unbroken ranges that `chunks` hold from position `first` on."""
+    spans: list[tuple[int, int]] = []
+    for chunk in chunks:
+        if spans and spans[-1][1] == chunk.start:
+            spans[-1] = spans[-1][0], chunk.stop
+        elif chunk.stop > first:
+            spans.append((max(chunk.start, first), chunk.stop))
+    return spans

@@ -1,0 +1,191 @@
+"""Serves n-step transitions. Whole blocks would be too much for single rows, so rows are gathered here."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from replaysvc import codec, limits
+from replaysvc.codec import Run
+from replaysvc.engine.picking import DrawRequest, Picked, Picker
+from replaysvc.engine.state import TableState
+from replaysvc.engine.waiting import Caller
+from replaysvc.errors import InvalidRequest, SchemaError, quoted
+from replaysvc.sampling.index import FIRST, IN_FIFO, IN_RESERVOIR, LAST
+from replaysvc.sampling.windows import Shape
+from replaysvc.schema import Array, Field
+from replaysvc.storage.chunk import Chunk, overlapping
+from replaysvc.storage.row_cache import RowCache
+
+_MAX_SPAN = 4096
+
+
+@dataclass
+class TransitionRequest:
+    draw: DrawRequest
+    n_step: int
+    gamma: float
+    frame_stack: int
+    obs_keys: Sequence[str]
+    action_keys: Sequence[str]
+    action_leads_to_row: bool
+    distinct: bool
+
+    def __post_init__(self) -> None:
+        limits.check_int("n_step", self.n_step, 1, _MAX_SPAN)
+        limits.check_int("frame_stack", self.frame_stack, 1, _MAX_SPAN)
+        limits.check_float("gamma", self.gamma, 0, 1)
+
+
+class ServedTransitions(NamedTuple):
+    rows: Picked
+    reward: Array
+    discount: Array
+    terminated: Array
+    truncated: Array
+    frames: Array  # (2, rows, frame_stack), indexing the arrays of the obs keys
+    arrays: list[Array]  # uint8, for the obs keys and then the action keys
+
+
+class _Extent(NamedTuple):
+    """How far each transition reaches, from the index alone."""
+
+    steps: Array  # k: the rewards that it sums
+    ends_episode: Array
+    episode_start: Array  # or an earlier position, if the episode began before the stacked frames
+
+
+class TransitionSampler:
+    def __init__(self, state: TableState, picker: Picker) -> None:
+        self._state = state
+        self._picker = picker
+
+    def sample(self, request: TransitionRequest, caller: Caller) -> ServedTransitions:
+        if self._state.meta.settings.is_queue and not request.draw.evaluation:
+            raise InvalidRequest("A Fifo table serves windows in order; transitions cannot be drawn from it.")
+        return self._picker.until_served(lambda: self._attempt(request), request.draw.wait, caller)
+
+    def _attempt(self, request: TransitionRequest) -> ServedTransitions:
+        state, picker = self._state, self._picker
+        shape, count = Shape.of_transitions(request.frame_stack), request.draw.batch_size
+        with picker.locked(request.draw):
+            if state.meta.schema is None:
+                raise picker.no_window(shape)
+            observed, acted = state.schema.select(request.obs_keys), state.schema.select(request.action_keys)
+            reward = self._scalar("reward")
+            terminal = self._scalar("is_terminal") if "is_terminal" in state.schema.fields else None
+            span = request.n_step + 2 * request.frame_stack
+            widths = {f.column: state.schema.columns[f.column].row_bytes for f in (*observed, *acted)}
+            size = 2 * request.frame_stack * sum(widths.values())
+            size += request.n_step * state.schema.columns[reward.column].row_bytes
+            limits.check_batch(count, span, count * size)
+            rows = picker.pick(request.draw, shape, count, distinct=request.distinct)
+            extent = self._extent(rows, request)
+        with picker.refunding(request.draw, count):
+            return self._gather(request, rows, extent, observed, acted, reward, terminal)
+
+    def _scalar(self, name: str) -> Field:
+        field = self._state.schema.field(name)
+        if any(size != 1 for size in field.shape) or field.dtype_name.startswith("complex"):
+            raise SchemaError(f"Transitions need one real number a step in field {quoted(name)}.")
+        return field
+
+    def _extent(self, rows: Picked, request: TransitionRequest) -> _Extent:
+        """A row's position is that of the step after its observation."""
+        index, stack = self._state.contents.index, request.frame_stack
+        positions = rows.starts[:, None] + np.arange(-stack, request.n_step + 1)
+        flags = index.flags.take(index.slots(rows.streams[:, None], np.maximum(positions, 0)))
+        began = np.where(flags[:, :stack] & FIRST, positions[:, :stack], 0).max(axis=1)
+        ahead = flags[:, stack:]
+        ends = (ahead[:, :-1] & LAST > 0) | (ahead[:, 1:] & FIRST > 0)
+        holder = np.where(rows.long_term, IN_RESERVOIR, IN_FIFO)[:, None]
+        stops = ends | (ahead[:, 1:] & holder == 0)
+        if reservoir := self._state.meta.settings.reservoir:
+            stops |= rows.long_term[:, None] & (positions[:, stack + 1 :] % reservoir.splice == 0)
+        stops[:, -1] = True
+        last = stops.argmax(axis=1)
+        return _Extent(last + 1, ends[np.arange(len(last)), last], began)
+
+    def _gather(
+        self,
+        request: TransitionRequest,
+        rows: Picked,
+        extent: _Extent,
+        observed: list[Field],
+        acted: list[Field],
+        reward: Field,
+        terminal: Field | None,
+    ) -> ServedTransitions:
+        count, stack, n_step = len(rows.starts), request.frame_stack, request.n_step
+        gather = _Gatherer(self._state, rows)
+        own = np.arange(count)
+        at, final = rows.starts - 1, rows.starts + extent.steps - 1
+
+        stacked = np.stack((at, final))[:, :, None] + np.arange(1 - stack, 1)
+        stacked = np.maximum(stacked, extent.episode_start[:, None])
+        if stack == 1:
+            owners, positions, frames = np.tile(own, 2), stacked.reshape(-1), np.arange(2 * count)
+        else:  # the two stacks overlap, so send each frame once
+            unique, frames = np.unique(own[:, None] << 40 | stacked, return_inverse=True)
+            owners, positions = unique >> 40, unique & (1 << 40) - 1
+        arrays = gather.fields(observed, owners, positions)
+
+        summed = np.minimum(rows.starts[:, None] + np.arange(n_step), final[:, None]).reshape(-1)
+        leading = [field for field in (reward, terminal) if field] + (
+            acted if request.action_leads_to_row else []
+        )
+        following = dict(zip(leading, gather.fields(leading, own.repeat(n_step), summed), strict=True))
+        if request.action_leads_to_row:
+            arrays += [following[field][::n_step] for field in acted]
+        else:
+            arrays += gather.fields(acted, own, at)
+
+        def numbers(field: Field) -> Array:
+            return np.ascontiguousarray(following[field]).view(field.dtype).reshape(count, n_step)
+
+        counted = np.arange(n_step) < extent.steps[:, None]
+        rewards = np.where(counted, numbers(reward).astype(np.float64), 0)
+        terminated = numbers(terminal)[:, -1] != 0 if terminal else np.zeros(count, bool)
+        return ServedTransitions(
+            rows,
+            (rewards * request.gamma ** np.arange(n_step)).sum(axis=1).astype(np.float32),
+            np.where(terminated, 0, request.gamma**extent.steps).astype(np.float32),
+            terminated,
+            extent.ends_episode & ~terminated,
+            frames.astype(np.int32),
+            arrays,
+        )
+
+
+class _Gatherer:
+    """Fetches single rows of the streams that one batch picked."""
+
+    def __init__(self, state: TableState, rows: Picked) -> None:
+        self._state = state
+        self._streams = rows.streams
+        self._chunks: dict[int, Sequence[Chunk]] = dict(zip(rows.streams.tolist(), rows.chunks, strict=True))
+
+    def fields(self, fields: Sequence[Field], owners: Array, positions: Array) -> list[Array]:
+        """Each field's bytes at `positions`, in the streams of the batch's rows `owners`."""
+        streams = self._streams[owners]
+        columns = {index: self._column(index, streams, positions) for index in {f.column for f in fields}}
+        return [columns[f.column][:, f.offset : f.offset + f.nbytes] for f in fields]
+
+    def _column(self, index: int, streams: Array, positions: Array) -> Array:
+        state, schema = self._state, self._state.schema
+        row_bytes, unit = schema.columns[index].row_bytes, schema.block_steps
+
+        def load(stream: int, position: int) -> tuple[Array, int]:
+            chunk = overlapping(self._chunks[stream], position, position + 1)[0]
+            aligned = position - position % unit
+            start, stop = max(aligned, chunk.start), min(aligned + unit, chunk.stop)
+            runs: list[Run] = []
+            chunk.read([(index, stop, runs)], start, stop)
+            return codec.decode(runs, row_bytes), start
+
+        if any(state.meta.settings.is_mutable(field.name) for field in schema.columns[index].fields):
+            cache = RowCache(row_bytes, unit, 0)  # rows that may be rewritten are never kept
+        else:
+            cache = state.resources.row_cache(state.meta.id, index, row_bytes, unit)
+        return cache.gather(streams, positions, load)

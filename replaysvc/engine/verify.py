@@ -1,0 +1,84 @@
+"""Checks every byte of a data directory, offline, and changes nothing."""
+
+import os
+from dataclasses import dataclass, field
+
+from replaysvc import codec
+from replaysvc.engine.store import TABLE_DIRECTORY
+from replaysvc.errors import InvalidRequest, StorageError
+from replaysvc.schema import Schema
+from replaysvc.storage.chunk import OpenBlocks
+from replaysvc.storage.directory import DAMAGED, Directory, OpenFiles
+from replaysvc.storage.filesystem import FileSystem, storage_error
+from replaysvc.storage.format import Damage
+from replaysvc.storage.lock import DirectoryLock
+from replaysvc.storage.survey import Found, survey
+
+
+@dataclass
+class TableReport:
+    path: str
+    name: str | None = None
+    chunks: int = 0
+    steps: int = 0  # in the chunks that are whole
+    problems: list[str] = field(default_factory=list)
+    set_aside_earlier: int = 0
+
+
+def verify(path: str) -> list[TableReport]:
+    if not os.path.isdir(path):
+        raise InvalidRequest(f"{path} is not a directory.")
+    fs = FileSystem()
+    try:
+        lock = DirectoryLock(path)
+        try:
+            folders = [name for name in fs.list(path) if TABLE_DIRECTORY.fullmatch(name)]
+            if not folders and fs.list(path):
+                raise InvalidRequest(
+                    f"{path} holds no replaysvc tables. Give the directory that `serve --data` uses."
+                )
+            open_files = OpenFiles(fs)
+            return [
+                _verify_table(Directory(os.path.join(path, name), open_files, read_only=True))
+                for name in folders
+            ]
+        finally:
+            lock.release()
+    except OSError as error:
+        raise storage_error(error, f"read {path}") from None
+
+
+def _verify_table(directory: Directory) -> TableReport:
+    report = TableReport(directory.path)
+    try:
+        found = survey(directory)
+    except StorageError as error:
+        report.problems.append(str(error))
+        return report
+    report.name = found.meta.name if found.meta else None
+    report.problems += map(str, found.damage)
+    for chunk in found.chunks:
+        assert found.meta is not None and found.meta.schema is not None
+        try:
+            _verify_chunk(chunk, found.meta.schema)
+        except Damage as damage:
+            report.problems.append(str(damage))
+        except (codec.BadPart, OSError, IndexError) as error:
+            report.problems.append(f"{chunk.chunk.name.file('chunk')} or its patch cannot be read: {error}")
+        else:
+            report.chunks += 1
+            report.steps += len(chunk.marks)
+    if DAMAGED in directory.names():
+        report.set_aside_earlier = len(directory.fs.list(f"{directory.path}/{DAMAGED}"))
+    return report
+
+
+def _verify_chunk(found: Found, schema: Schema) -> None:
+    body, patch = found.chunk.version
+    for block in body.blocks if isinstance(body, OpenBlocks) else body.blocks(found.marks):
+        for column in schema.columns:
+            codec.verify(block.parts[column.index], column.row_bytes, block.stop - block.start)
+    if patch:
+        for row in patch.index().tolist():
+            start, stop, column = row[:3]
+            codec.verify(patch.read_part(row), schema.columns[column].row_bytes, stop - start)

@@ -1,0 +1,73 @@
+"""Bounds on what a client may ask for. Each is checked before anything is allocated."""
+
+import math
+import numbers
+import operator
+from typing import Any
+
+from replaysvc.errors import InvalidRequest, ReplayError, quoted
+
+STEP_BYTES = 64 << 20
+BATCH_BYTES = 2 << 30
+BATCH_SIZE = 1 << 16
+BATCH_STEPS = 1 << 24
+# What one write or update request may hold once decoded. Clients split larger ones.
+REQUEST_BYTES = 256 << 20
+REQUEST_STEPS = 1 << 18
+FIELDS = 1024
+DIMENSIONS = 16
+NESTING = 16
+NAME_LENGTH = 256
+TABLES = 1024
+STREAMS = 1 << 20
+STREAM_STEPS = 1 << 37
+CHUNK_STEPS = 1 << 16
+CAPACITY = 1 << 40
+MIXTURE_PARTS = 16
+OPEN_CALLS = 4096
+
+
+def check_name(what: str, name: object, error: type[ReplayError] = InvalidRequest) -> str:
+    if not isinstance(name, str) or not name:
+        raise error(f"A {what} must be a non-empty string, not {quoted(name)}.")
+    if len(name) > NAME_LENGTH:
+        raise error(f"The {what} {quoted(name)} has {len(name)} characters; the limit is {NAME_LENGTH}.")
+    try:
+        name.encode()
+    except UnicodeEncodeError:
+        raise error(f"The {what} {quoted(name)} is not valid Unicode.") from None
+    return str(name)
+
+
+def check_int(what: str, value: Any, low: int, high: int, error: type[ReplayError] = InvalidRequest) -> int:
+    """Return `value` as an int. Whole floats pass, since people write capacities as 5e6."""
+    try:
+        whole_float = isinstance(value, float) and value.is_integer()
+        number = int(value) if whole_float else operator.index(value)
+    except TypeError:
+        number = None
+    if number is None or isinstance(value, bool) or not low <= number <= high:
+        raise error(f"{what} must be a whole number from {low} to {high}, not {quoted(value)}.")
+    return number
+
+
+def check_float(
+    what: str, value: Any, low: float, high: float, error: type[ReplayError] = InvalidRequest
+) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not low <= float(value) <= high:
+        span = f"of at least {low:g}" if math.isinf(high) else f"from {low:g} to {high:g}"
+        raise error(f"{what} must be a number {span}, not {quoted(value)}.")
+    return float(value)
+
+
+def check_batch(rows: int, length: int, size: int) -> None:
+    if rows * length > BATCH_STEPS or size > BATCH_BYTES:
+        raise InvalidRequest(
+            f"A batch of {rows} x {length} steps and {size} bytes is too large: the limits are "
+            f"{BATCH_STEPS} steps and {BATCH_BYTES} bytes. Ask for fewer or shorter windows, or fewer keys."
+        )
+
+
+def check_timeout(timeout: float | None) -> float:
+    """Return a timeout in seconds, with infinity for None."""
+    return math.inf if timeout is None else check_float("timeout", timeout, 0, math.inf)

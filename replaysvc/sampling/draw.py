@@ -1,0 +1,108 @@
+"""Random batches: each row picks a side (the FIFO or the reservoir) and a part of the selector."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from replaysvc.policies import Reservoir
+from replaysvc.sampling.windows import WindowSet
+from replaysvc.schema import Array
+
+_ROUNDS_BEFORE_LISTING = 8
+
+
+@dataclass
+class Drawn:
+    slots: Array
+    sources: Array  # side * parts + part
+    probability: Array
+
+
+class Sources:
+    """The window sets of both sides, and the share of the rows that each of their parts gets."""
+
+    def __init__(
+        self, sides: Sequence[WindowSet | None], fractions: Sequence[float], reservoir: Reservoir | None
+    ) -> None:
+        self.sides = sides
+        self.parts = len(fractions)
+        counts = [side.count if side else 0 for side in sides]
+        self._per_batch = reservoir is not None and reservoir.per_batch
+        # A side with no window leaves its rows to the other.
+        long_term = 0.0 if reservoir is None or not counts[1] else reservoir.fraction if counts[0] else 1.0
+        self._side_shares = (1 - long_term, long_term)
+        self.count = sum(count for count, share in zip(counts, self._side_shares, strict=True) if share)
+        total = sum(fractions)
+        self.shares = [side * fraction / total for side in self._side_shares for fraction in fractions]
+
+    def choose(self, rows: int, rng: np.random.Generator) -> Array:
+        """A source for each row."""
+        if self.shares[0] == 1:
+            return np.zeros(rows, np.intp)
+        shares = np.array(self.shares).reshape(2, -1)
+        if self._per_batch:
+            shares[int(rng.random() >= self._side_shares[1])] = 0
+        running = shares.cumsum()
+        sources: Array = (running / running[-1]).searchsorted(rng.random(rows), side="right")
+        return sources
+
+    def draw(self, sources: Array, rng: np.random.Generator) -> Drawn:
+        uniforms = rng.random(len(sources))
+        slots = np.empty(len(sources), np.int64)
+        for source in set(sources.tolist()):
+            side, part = divmod(source, self.parts)
+            rows = sources == source
+            slots[rows] = self._side(side).draw(part, uniforms[rows])
+        return Drawn(slots, sources, self._probability(slots, sources >= self.parts))
+
+    def _side(self, side: int) -> WindowSet:
+        windows = self.sides[side]
+        assert windows is not None
+        return windows
+
+    def _probability(self, slots: Array, long_term: Array) -> Array:
+        probability = np.zeros(len(slots))
+        for source, share in enumerate(self.shares):
+            if share:
+                side, part = divmod(source, self.parts)
+                rows = long_term == side
+                probability[rows] += share * self._side(side).chance(part, slots[rows])
+        return probability
+
+    def draw_distinct(self, rows: int, rng: np.random.Generator) -> Drawn | None:
+        """Draw without replacement, or return None if there are fewer than `rows` windows.
+
+        `probability` stays that of a single draw.
+        """
+        if rows > self.count:
+            return None
+        # Dropping repeats from a series of draws is the same as drawing from what is left.
+        slots, sources = np.empty(0, np.int64), np.empty(0, np.intp)
+        chosen = self.choose(rows * _ROUNDS_BEFORE_LISTING, rng)
+        for some in chosen.reshape(_ROUNDS_BEFORE_LISTING, rows):
+            more = self.draw(some, rng)
+            slots, sources = _first_of_each(np.append(slots, more.slots), np.append(sources, some), rows)
+            if len(slots) == rows:
+                break
+        else:
+            rest, rest_sources = self._all_in_drawn_order(rng)
+            slots, sources = _first_of_each(np.append(slots, rest), np.append(sources, rest_sources), rows)
+            if len(slots) < rows:
+                return None
+        return Drawn(slots, sources, self._probability(slots, sources >= self.parts))
+
+    def _all_in_drawn_order(self, rng: np.random.Generator) -> tuple[Array, Array]:
+        """Every window, ordered by an exponential race. Those of no chance come last, at random."""
+        listed = {side: self._side(side).all_slots() for side in (0, 1) if self._side_shares[side]}
+        slots = np.concatenate(list(listed.values()))
+        sides = np.repeat(list(listed), [len(some) for some in listed.values()])
+        times = rng.exponential(size=len(slots))
+        with np.errstate(divide="ignore", over="ignore"):
+            order = np.lexsort((times, times / self._probability(slots, sides == 1)))
+        return slots[order], sides[order] * self.parts
+
+
+def _first_of_each(slots: Array, sources: Array, limit: int) -> tuple[Array, Array]:
+    firsts = np.sort(np.unique(slots, return_index=True)[1])[:limit]
+    return slots[firsts], sources[firsts]

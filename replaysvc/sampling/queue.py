@@ -1,0 +1,100 @@
+"""Windows served in order: the online queue, and the walk that it shares with `Fifo`."""
+
+import heapq
+from bisect import bisect_left
+from collections.abc import Iterable
+from functools import partial
+
+import numpy as np
+
+from replaysvc.sampling.index import StepIndex
+from replaysvc.sampling.windows import WindowSet
+
+# A window stays fresh until the table has taken in this many more steps, or 64 batches' worth.
+BACKLOG_STEPS = 1 << 16
+_SEARCH_STEPS = 1024
+
+
+def next_valid(index: StepIndex, windows: WindowSet, length: int, stream: int, start: int, stop: int) -> int:
+    """The first start from `start` on whose window is valid, or else the first that is unfinished."""
+    while start + length <= stop:
+        if windows.valid.item(index.slot(stream, start + length - 1)):
+            break
+        ends = np.arange(start + length - 1, min(stop, start + length + _SEARCH_STEPS))
+        valid = windows.valid.take(index.slots(np.full(len(ends), stream), ends))
+        start += int(valid.argmax()) if valid.any() else len(ends)
+    return start
+
+
+def earliest_finished(
+    index: StepIndex,
+    windows: WindowSet,
+    spans: Iterable[tuple[int, int, int]],
+    *,
+    length: int,
+    stride: int,
+    limit: int,
+) -> list[tuple[int, int]]:
+    """Up to `limit` windows as (stream, start), walking each (stream, cursor, stop) by `stride`."""
+    heap: list[tuple[int, int, int, int]] = []
+
+    def offer(stream: int, cursor: int, stop: int) -> None:
+        start = next_valid(index, windows, length, stream, cursor, stop)
+        if start + length <= stop:
+            heapq.heappush(heap, (index.arrival(stream, start + length - 1), stream, start, stop))
+
+    for span in spans:
+        offer(*span)
+    taken: list[tuple[int, int]] = []
+    while heap and len(taken) < limit:
+        _, stream, start, stop = heapq.heappop(heap)
+        taken.append((stream, start))
+        offer(stream, start + stride, stop)
+    return taken
+
+
+class OnlineQueue:
+    """One cursor for each stream that has unserved steps. It is not saved, so a restart empties it."""
+
+    def __init__(self, index: StepIndex) -> None:
+        self._index = index
+        self._fresh: dict[int, tuple[int, int]] = {}  # stream: (cursor, stop)
+
+    @property
+    def steps(self) -> int:
+        return sum(stop - cursor for cursor, stop in self._fresh.values())
+
+    def note_steps(self, stream: int, start: int, stop: int) -> None:
+        self._fresh[stream] = self._fresh.get(stream, (start, stop))[0], stop
+
+    def note_eviction(self, stream: int, first: int) -> None:
+        if stream in self._fresh and self._fresh[stream][0] < first:
+            self._advance(stream, first)
+
+    def _advance(self, stream: int, cursor: int) -> None:
+        stop = self._fresh[stream][1]
+        if cursor < stop:
+            self._fresh[stream] = cursor, stop
+        else:
+            del self._fresh[stream]
+
+    def peek(self, windows: WindowSet, length: int, limit: int) -> list[tuple[int, int]]:
+        """The next fresh windows, as (stream, start). What has gone stale is dropped."""
+        stale_before = self._index.next_arrival - max(BACKLOG_STEPS, 64 * length * limit)
+        spans = []
+        for stream, (cursor, stop) in list(self._fresh.items()):
+            if stop - cursor < length:
+                if self._index.arrival(stream, stop - 1) < stale_before:
+                    del self._fresh[stream]
+                continue
+            if self._index.arrival(stream, cursor + length - 1) < stale_before:
+                ends = range(cursor + length - 1, stop, length)
+                cursor += length * bisect_left(ends, stale_before, key=partial(self._index.arrival, stream))
+            cursor = next_valid(self._index, windows, length, stream, cursor, stop)
+            self._advance(stream, cursor)
+            spans.append((stream, cursor, stop))
+        return earliest_finished(self._index, windows, spans, length=length, stride=length, limit=limit)
+
+    def consume(self, taken: Iterable[tuple[int, int]], length: int) -> None:
+        for stream, start in taken:
+            self._advance(stream, start + length)

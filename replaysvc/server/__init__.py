@@ -1,0 +1,1 @@
+"""The gRPC server: the service, access control, health and the config file."""

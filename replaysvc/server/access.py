@@ -1,0 +1,81 @@
+"""Who may call: the bearer token, TLS, and the rule against listening in the open."""
+
+import hashlib
+import hmac
+import ipaddress
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import grpc
+
+from replaysvc.credentials import TLS
+from replaysvc.errors import SettingsError, quoted
+
+_LISTEN = re.compile(r"(\[[^\]]+\]|[\w.-]*):(\d{1,5})")
+
+
+def split_address(flag: str, address: str) -> tuple[str, int]:
+    """An empty host means every interface."""
+    match = _LISTEN.fullmatch(address.strip())
+    if not match or int(match[2]) > 65535:
+        raise SettingsError(f"{flag} must be HOST:PORT, such as 127.0.0.1:7411, not {quoted(address)}.")
+    return match[1] or "0.0.0.0", int(match[2])
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host.strip("[]")).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"
+
+
+@dataclass(frozen=True)
+class Access:
+    token: str | None = field(default=None, repr=False)
+    tls: TLS | None = None  # its `ca`, if given, must have signed each client's certificate
+    insecure: bool = False
+
+    def check_exposure(self, flag: str, address: str) -> None:
+        guarded = self.token or (self.tls and self.tls.ca)
+        if not is_loopback(split_address(flag, address)[0]) and not guarded and not self.insecure:
+            raise SettingsError(
+                f"{flag} {address} would let anyone on the network read and delete the data. "
+                "Give --token-file or --tls-client-ca, or pass --insecure."
+            )
+
+    def accepts(self, token: str) -> bool:
+        if self.token is None:
+            return True
+        # Digests have one length, so the time taken tells nothing of the token's either.
+        given, wanted = (hashlib.sha256(t.encode(errors="replace")).digest() for t in (token, self.token))
+        return hmac.compare_digest(given, wanted)
+
+    def grpc_credentials(self) -> grpc.ServerCredentials | None:
+        if self.tls is None:
+            return None
+        ca, cert, key = self.tls.read()
+        if cert is None or key is None:
+            raise SettingsError("--tls-client-ca needs --tls-cert and --tls-key as well.")
+        return grpc.ssl_server_credentials([(key, cert)], ca, require_client_auth=ca is not None)
+
+
+def _refuse(requests: Any, context: grpc.ServicerContext) -> Any:
+    context.abort(
+        grpc.StatusCode.UNAUTHENTICATED, "The token is missing or wrong. Pass token= or set REPLAYSVC_TOKEN."
+    )
+
+
+class TokenCheck(grpc.ServerInterceptor):
+    """Covers every method, present and future, and refuses before any request is read."""
+
+    def __init__(self, access: Access) -> None:
+        self._access = access
+
+    def intercept_service(self, continuation: Callable[[Any], Any], handler_call_details: Any) -> Any:
+        header = dict(handler_call_details.invocation_metadata).get("authorization", "")
+        scheme, _, token = header.partition(" ")
+        if self._access.accepts(token) and scheme.lower() == "bearer":
+            return continuation(handler_call_details)
+        return grpc.stream_stream_rpc_method_handler(_refuse)

@@ -1,0 +1,92 @@
+"""Puts the engine's service on gRPC: frames in, frames out, and errors as statuses."""
+
+import logging
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import grpc
+
+from replaysvc import errors, limits, wire
+from replaysvc.engine.service import Exchanges, Service
+from replaysvc.engine.store import Engine
+from replaysvc.engine.waiting import Caller
+from replaysvc.errors import Closed, ReplayError, Unavailable
+
+logger = logging.getLogger("replaysvc.server")
+_MAX_PAYLOAD_BYTES = 2 * limits.STEP_BYTES
+_MAX_MESSAGE_CHARACTERS = 600  # even fully escaped, it stays within gRPC's limit on metadata
+_CODES = {
+    errors.SchemaError: grpc.StatusCode.INVALID_ARGUMENT,
+    errors.InvalidRequest: grpc.StatusCode.INVALID_ARGUMENT,
+    errors.SettingsError: grpc.StatusCode.FAILED_PRECONDITION,
+    errors.TableNotFound: grpc.StatusCode.NOT_FOUND,
+    errors.NotEnoughData: grpc.StatusCode.DEADLINE_EXCEEDED,
+    errors.StorageFull: grpc.StatusCode.RESOURCE_EXHAUSTED,
+    errors.StorageError: grpc.StatusCode.INTERNAL,
+    errors.Unavailable: grpc.StatusCode.UNAVAILABLE,
+}
+
+
+class Handlers:
+    def __init__(self, engine: Engine, ready: threading.Event) -> None:
+        self._engine = engine
+        self._service = Service(engine)
+        self._ready = ready
+
+    def for_grpc(self) -> grpc.GenericRpcHandler:
+        # With no serialisers, gRPC hands over plain bytes, which `wire` parses without copying.
+        methods: dict[str, Any] = {
+            method.name: grpc.stream_stream_rpc_method_handler(partial(self._exchanges, method.name))
+            if method.client_streaming
+            else grpc.unary_unary_rpc_method_handler(partial(self._unary, method.name))
+            for method in wire.SERVICE.methods
+        }
+        return grpc.method_handlers_generic_handler(wire.SERVICE.full_name, methods)
+
+    def _unary(self, method: str, frame: bytes, context: grpc.ServicerContext) -> bytes:
+        with self._answering(method, context):
+            request, _ = wire.from_frames(wire.message_types(method)[0], frame, iter(()), 0)
+            return bytes(self._service.call(method, request).SerializeToString())
+
+    def _exchanges(
+        self, method: str, frames: Iterator[bytes], context: grpc.ServicerContext
+    ) -> Iterator[bytes]:
+        caller = Caller(context.peer())
+        # Without this, a handler that waits for data would outlive its client.
+        if not context.add_callback(caller.leave):
+            return
+        exchanges, kind = Exchanges(self._engine, method, caller), wire.message_types(method)[0]
+        try:
+            with self._answering(method, context):
+                while (frame := next(frames, None)) is not None:
+                    # Nothing is named here, so that an idle call holds no payload.
+                    yield from wire.to_frames(
+                        *exchanges.exchange(*wire.from_frames(kind, frame, frames, _MAX_PAYLOAD_BYTES))
+                    )
+                    del frame
+        finally:
+            exchanges.close()
+
+    @contextmanager
+    def _answering(self, method: str, context: grpc.ServicerContext) -> Iterator[None]:
+        try:
+            if not self._ready.is_set():
+                raise Unavailable("The server is still opening its data directory. Try again shortly.")
+            yield
+            return
+        except grpc.RpcError:  # the client went away
+            raise
+        except (Closed, wire.Garbled) as error:
+            failure: ReplayError = Unavailable(f"The server is stopping, or the call broke off: {error}")
+        except ReplayError as error:
+            failure = error
+        except Exception as error:
+            logger.exception("%s failed", method)
+            failure = ReplayError(f"The server failed with {type(error).__name__}; its log has the details.")
+        context.set_trailing_metadata(((wire.ERROR_KEY, type(failure).__name__),))
+        context.abort(
+            _CODES.get(type(failure), grpc.StatusCode.UNKNOWN), str(failure)[:_MAX_MESSAGE_CHARACTERS]
+        )

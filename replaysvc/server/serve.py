@@ -1,0 +1,139 @@
+"""A server from start to stop."""
+
+import signal
+import socket
+import threading
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import grpc
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+
+from replaysvc import limits, wire
+from replaysvc.engine.store import DEFAULT_CACHE_SIZE, Engine
+from replaysvc.errors import SettingsError
+from replaysvc.server.access import Access, TokenCheck, split_address
+from replaysvc.server.config import DeclaredTable, apply_config
+from replaysvc.server.handlers import Handlers, logger
+from replaysvc.server.threads import CallThreads
+from replaysvc.storage.filesystem import storage_error
+
+LIVENESS = "liveness"  # the health service that is up while recovery runs
+_READINESS = ("", wire.SERVICE.full_name)
+_OPTIONS = (
+    ("grpc.so_reuseport", 0),  # or a second server would share the port silently
+    ("grpc.max_receive_message_length", 8 << 20),
+    ("grpc.http2.min_ping_interval_without_data_ms", 1000),
+    *wire.KEEPALIVE_OPTIONS,
+)
+
+
+@dataclass
+class ServerOptions:
+    data: str
+    listen: str = "127.0.0.1:7411"
+    tables: Mapping[str, DeclaredTable] = field(default_factory=dict)
+    cache_size: int = DEFAULT_CACHE_SIZE
+    reserve: int | None = None
+    access: Access = field(default_factory=Access)
+    health: str | None = None  # an extra address for probes, which send no credentials
+
+
+class Server:
+    """Health answers as soon as it is made; the service, once `start` has returned."""
+
+    def __init__(self, options: ServerOptions) -> None:
+        self._options = options
+        options.access.check_exposure("--listen", options.listen)
+        credentials = options.access.grpc_credentials()
+        # Before binding, so that a second server on the same data never takes a connection.
+        self.engine = Engine(options.data, cache_size=options.cache_size, reserve=options.reserve)
+        self._ready = threading.Event()
+        self._threads = CallThreads()
+        self._health = health.HealthServicer()
+        self._health.set(LIVENESS, health_pb2.HealthCheckResponse.SERVING)
+        self._set_readiness(health_pb2.HealthCheckResponse.NOT_SERVING)
+        self._servers: list[grpc.Server] = []
+        try:
+            main = self._new_server([TokenCheck(options.access)] if options.access.token else [])
+            main.add_generic_rpc_handlers([Handlers(self.engine, self._ready).for_grpc()])
+            services = (wire.SERVICE.full_name, health.SERVICE_NAME, reflection.SERVICE_NAME)
+            reflection.enable_server_reflection(services, main)
+            self.address = self._listen(main, "--listen", options.listen, credentials)
+            if options.health:
+                self.health_address = self._listen(self._new_server([]), "--health", options.health, None)
+        except BaseException:
+            self.stop()
+            raise
+
+    def _new_server(self, interceptors: list[grpc.ServerInterceptor]) -> grpc.Server:
+        server = grpc.server(
+            self._threads,
+            interceptors=interceptors,
+            options=_OPTIONS,
+            maximum_concurrent_rpcs=limits.OPEN_CALLS,
+        )
+        health_pb2_grpc.add_HealthServicer_to_server(self._health, server)
+        return server
+
+    def _listen(
+        self, server: grpc.Server, flag: str, address: str, credentials: grpc.ServerCredentials | None
+    ) -> str:
+        host, port = split_address(flag, address)
+        try:
+            # gRPC would report a failure as lines of its own log, and not say why.
+            family, _, _, _, place = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)[0]
+            socket.create_server(place[:2], family=family).close()
+            target = f"{host}:{port}"
+            port = (
+                server.add_secure_port(target, credentials)
+                if credentials
+                else server.add_insecure_port(target)
+            )
+        except (OSError, RuntimeError) as error:
+            cause = str(getattr(error, "strerror", None) or error).partition(" (while")[0]
+            raise SettingsError(f"Cannot listen on {address}: {cause}. Choose another with {flag}.") from None
+        server.start()
+        self._servers.append(server)
+        return f"{host}:{port}"
+
+    def _set_readiness(self, status: int) -> None:
+        for service in _READINESS:
+            self._health.set(service, status)
+
+    def start(self) -> None:
+        try:
+            self.engine.recover()
+            apply_config(self.engine, self._options.tables)
+        except OSError as error:
+            raise storage_error(error, "apply the config file") from None
+        self._ready.set()
+        self._set_readiness(health_pb2.HealthCheckResponse.SERVING)
+        logger.info("listening on %s, with data in %s", self.address, self.engine.path)
+
+    def stop(self) -> None:
+        """Wake the waiting calls, stop, let the handlers end, and only then close the files."""
+        self._health.enter_graceful_shutdown()
+        self.engine.refuse_calls()
+        for stopped in [server.stop(grace=0.2) for server in self._servers]:
+            stopped.wait()
+        self._threads.wait_for_calls(20)
+        self.engine.close()
+
+
+def serve(options: ServerOptions) -> None:
+    """Run until SIGTERM or SIGINT."""
+    # A signal may land on any thread, and Python's handlers wait for the main one: this socket wakes it.
+    signals, wakeup = socket.socketpair()
+    wakeup.setblocking(False)
+    signal.set_wakeup_fd(wakeup.fileno())
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, lambda *_: None)
+    server = Server(options)
+    try:
+        server.start()
+        logger.info("stopping on %s", signal.Signals(signals.recv(1)[0]).name)
+    finally:
+        server.stop()
+    logger.info("stopped")

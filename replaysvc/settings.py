@@ -1,0 +1,202 @@
+"""A table's settings, and the one plain form they take in config files, on the wire and on disk."""
+
+import dataclasses
+import json
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, TypeVar
+
+from replaysvc import limits
+from replaysvc.errors import SchemaError, SettingsError, quoted, suggestion
+from replaysvc.grid import Grid
+from replaysvc.policies import (
+    Checked,
+    Fifo,
+    Mixture,
+    Prioritized,
+    Recency,
+    Reservoir,
+    SamplesPerInsert,
+    Selector,
+    Uniform,
+    parts_of,
+)
+from replaysvc.schema import Field, Schema
+from replaysvc.units import parse_size
+
+T = TypeVar("T")
+_SELECTORS = {kind.__name__.lower(): kind for kind in (Uniform, Prioritized, Recency, Mixture, Fifo)}
+
+
+@dataclass(frozen=True)
+class TableSettings(Checked):
+    capacity: int
+    chunk_size: int = 1024
+    online: bool = False
+    selector: Selector = field(default_factory=Uniform)
+    mutable: Sequence[str] = ()
+    limiter: SamplesPerInsert | None = None
+    reservoir: Reservoir | None = None
+    max_bytes: int | None = None
+
+    def __post_init__(self) -> None:
+        self._int("capacity", 1, limits.CAPACITY)
+        self._int("chunk_size", 1, limits.CHUNK_STEPS)
+        self._bool("online")
+        self._set("mutable", _check_mutable(self.mutable))
+        if self.max_bytes is not None:
+            self._set("max_bytes", parse_size("max_bytes", self.max_bytes))
+        for name, kind, wanted in (
+            ("selector", Selector, "Uniform(), Prioritized(), Recency(), Mixture(...) or Fifo()"),
+            ("limiter", SamplesPerInsert | None, "SamplesPerInsert(...) or None"),
+            ("reservoir", Reservoir | None, "Reservoir(...) or None"),
+        ):
+            if not isinstance(getattr(self, name), kind):
+                raise SettingsError(
+                    f"{name} must be replaysvc's {wanted}, not {quoted(getattr(self, name))}."
+                )
+        if self.limiter and self.limiter.min_steps > self.capacity:
+            raise SettingsError(
+                f"The limiter's min_steps ({self.limiter.min_steps}) exceeds the capacity ({self.capacity})."
+            )
+        if self.is_queue:
+            for name in ("online", "limiter", "reservoir", "max_bytes"):
+                if getattr(self, name):
+                    raise SettingsError(
+                        f"Fifo() serves each step once and evicts none, so it takes no {name}."
+                    )
+
+    @property
+    def is_queue(self) -> bool:
+        return isinstance(self.selector, Fifo)
+
+    @cached_property
+    def prioritized(self) -> Prioritized | None:
+        """The part that sets new steps' priority and the default beta: the first, if there are several."""
+        return next((part for _, part in parts_of(self.selector) if isinstance(part, Prioritized)), None)
+
+    def is_mutable(self, name: str) -> bool:
+        """An entry covers the field of that name and every field nested under it."""
+        return any(name == entry or name.startswith(entry.rstrip("/") + "/") for entry in self.mutable)
+
+    def rewritable(self, schema: Schema, keys: Sequence[str]) -> list[Field]:
+        """The named fields, which must be distinct and mutable."""
+        fields = schema.select(keys)
+        if len(fields) != len(keys):
+            raise SchemaError("An update names a field twice.")
+        for name in keys:
+            if not self.is_mutable(name):
+                raise SchemaError(
+                    f"Field {quoted(name)} cannot be rewritten: it is not in the table's mutable=."
+                )
+        return fields
+
+    def grid(self, schema: Schema) -> Grid:
+        return Grid(self.chunk_size, self.reservoir.splice if self.reservoir else 0, schema.block_steps)
+
+    def mutable_columns(self, schema: Schema) -> list[bool]:
+        return [any(self.is_mutable(f.name) for f in column.fields) for column in schema.columns]
+
+    def with_changes(self, changes: Mapping[str, Any]) -> "TableSettings":
+        return dataclasses.replace(self, **_check_keys(TableSettings, "a table", changes))
+
+    def changes_to(self, other: "TableSettings") -> list[tuple[str, object, object]]:
+        """(name, ours, theirs) for each setting that differs."""
+        pairs = [(f.name, getattr(self, f.name), getattr(other, f.name)) for f in dataclasses.fields(self)]
+        return [(name, ours, theirs) for name, ours, theirs in pairs if ours != theirs]
+
+    def to_plain(self) -> dict[str, Any]:
+        return {f.name: to_plain(getattr(self, f.name)) for f in dataclasses.fields(self)}
+
+    @classmethod
+    def from_plain(cls, plain: object) -> "TableSettings":
+        values = dict(_check_keys(cls, "a table", plain))
+        if "selector" in values:
+            values["selector"] = _selector_from_plain(values["selector"])
+        for name, kind in (("limiter", SamplesPerInsert), ("reservoir", Reservoir)):
+            if values.get(name) is not None:
+                values[name] = _build(kind, f"the {name}", values[name])
+        return _build(cls, "a table", values)
+
+
+def _check_mutable(mutable: Any) -> tuple[str, ...]:
+    try:
+        names = [mutable] if isinstance(mutable, str) else list(mutable)
+    except TypeError:
+        raise SettingsError(f"mutable must list field names, not {quoted(mutable)}.") from None
+    if len(names) > limits.FIELDS:
+        raise SettingsError(f"mutable lists {len(names)} fields; the limit is {limits.FIELDS}.")
+    return tuple(sorted({limits.check_name("mutable field", name, SettingsError) for name in names}))
+
+
+def to_plain(value: Any) -> Any:
+    """A setting's value as JSON can hold it."""
+    if isinstance(value, Mixture):
+        return {"kind": "mixture", "parts": [{"fraction": f, **to_plain(part)} for f, part in value.parts]}
+    if isinstance(value, Selector | SamplesPerInsert | Reservoir):
+        kind = {"kind": type(value).__name__.lower()} if isinstance(value, Selector) else {}
+        return kind | {name: to_plain(item) for name, item in dataclasses.asdict(value).items()}
+    if isinstance(value, tuple):
+        return list(value)
+    return "inf" if value == math.inf else value
+
+
+def parse_json(text: str) -> dict[str, Any]:
+    try:
+        plain = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise SettingsError(f"The settings are not valid JSON: {error}") from None
+    return dict(_check_keys(TableSettings, "a table", plain))
+
+
+def _selector_from_plain(plain: object, *, nested: bool = False) -> Any:
+    values = {"kind": plain} if isinstance(plain, str) else plain
+    if not isinstance(values, Mapping) or not isinstance(values.get("kind"), str):
+        raise SettingsError(f'A selector is a name, or has one under "kind"; got {quoted(plain)}.')
+    values = dict(values)
+    name = str(values.pop("kind")).strip().lower().removesuffix("()")
+    if name not in _SELECTORS:
+        raise SettingsError(f"There is no selector {quoted(name)}. {suggestion(name, _SELECTORS)}")
+    if name == "mixture" and "parts" in values:
+        parts = values["parts"]
+        if nested or not isinstance(parts, list) or not all(isinstance(p, Mapping) for p in parts):
+            raise SettingsError("A mixture's parts are a flat list, each with a fraction and a kind.")
+        values["parts"] = [
+            (
+                _number(part.get("fraction")),
+                _selector_from_plain({k: v for k, v in part.items() if k != "fraction"}, nested=True),
+            )
+            for part in parts
+        ]
+    return _build(_SELECTORS[name], f"the {name} selector", values)
+
+
+def _check_keys(kind: Any, what: str, values: object) -> Mapping[str, Any]:
+    if not isinstance(values, Mapping):
+        raise SettingsError(f"The settings of {what} must be keys with values, not {quoted(values)}.")
+    known = [f.name for f in dataclasses.fields(kind)]
+    for key in values:
+        if key not in known:
+            raise SettingsError(f"{quoted(key)} is not a setting of {what}. {suggestion(key, known)}")
+    return values
+
+
+def _build(kind: type[T], what: str, plain: object) -> T:
+    values = _check_keys(kind, what, plain)
+    for f in dataclasses.fields(kind):  # type: ignore[arg-type]
+        if f.default is f.default_factory is dataclasses.MISSING and f.name not in values:
+            raise SettingsError(f"The settings of {what} lack {quoted(f.name)}.")
+    return kind(**{key: value if key == "mutable" else _number(value) for key, value in values.items()})
+
+
+def _number(value: Any) -> Any:
+    """Read a number that was written in quotes, such as "5e6" or "inf"; pass anything else on."""
+    if isinstance(value, str):
+        for parse in (int, float):
+            try:
+                return parse(value)
+            except ValueError:
+                pass
+    return value

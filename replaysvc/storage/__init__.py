@@ -1,0 +1,1 @@
+"""Bytes on disk: chunk files, patches and the log. No gRPC and no sampling."""

@@ -1,0 +1,135 @@
+"""One table's directory: file names, atomic writes and a bounded set of open files."""
+
+import contextlib
+import re
+import threading
+from collections import OrderedDict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from replaysvc.codec import Bytes
+from replaysvc.storage.filesystem import File, FileSystem
+
+DAMAGED = "damaged"
+TEMPORARY = ".tmp"
+_NAME = re.compile(r"(\d{8,10})-([0-9a-f]{6})-(\d{12})-(\d{1,9})\.(chunk|patch)", re.ASCII)
+
+
+class ChunkName(NamedTuple):
+    stream: int
+    tag: int
+    start: int
+    generation: int  # rises each time a patch is folded in
+
+    def file(self, suffix: str) -> str:
+        return f"{self.stream:08d}-{self.tag:06x}-{self.start:012d}-{self.generation}.{suffix}"
+
+    @classmethod
+    def parse(cls, name: str) -> "ChunkName | None":
+        match = _NAME.fullmatch(name)
+        return match and cls(int(match[1]), int(match[2], 16), int(match[3]), int(match[4]))
+
+
+class OpenFiles:
+    """The files that a store keeps open. The least recently used go first."""
+
+    def __init__(self, fs: FileSystem, limit: int = 256) -> None:
+        self.fs = fs
+        self._limit = limit
+        self._files: OrderedDict[tuple[str, str], File] = OrderedDict()
+        self._lock = threading.Lock()
+
+    def get(self, directory: str, name: str, writable: bool) -> File:
+        key = directory, name
+        with self._lock:
+            if (file := self._files.get(key)) is not None:
+                self._files.move_to_end(key)
+                return file
+        file = self.fs.open(f"{directory}/{name}", writable=writable)
+        with self._lock:
+            self._files[key] = file
+            if len(self._files) > self._limit:
+                self._files.popitem(last=False)
+        return file
+
+    def forget(self, directory: str, name: str | None = None) -> None:
+        """Let go of one file, or of all in `directory`."""
+        with self._lock:
+            for key in [(directory, name)] if name else [k for k in self._files if k[0] == directory]:
+                self._files.pop(key, None)
+
+
+class Directory:
+    def __init__(self, path: str, open_files: OpenFiles, *, read_only: bool = False) -> None:
+        self.path = path
+        self.fs = open_files.fs
+        self._open_files = open_files
+        self._read_only = read_only
+
+    def names(self) -> list[str]:
+        return self.fs.list(self.path)
+
+    def open(self, name: str, *, writable: bool = False) -> File:
+        """A file must be asked for with the same `writable` every time."""
+        return self._open_files.get(self.path, name, writable and not self._read_only)
+
+    def open_once(self, name: str) -> File:
+        """For reading a file that is not worth keeping open."""
+        return self.fs.open(f"{self.path}/{name}")
+
+    def create(self, name: str) -> File:
+        self._open_files.forget(self.path, name)
+        return self.fs.create(f"{self.path}/{name}")
+
+    def write_whole(self, name: str, pieces: Sequence[Bytes]) -> None:
+        """Replace a file all at once. It is durable after the next `sync`."""
+        try:
+            file = self.create(name + TEMPORARY)
+            file.write(0, pieces)
+            file.sync()
+            self.rename(name + TEMPORARY, name)
+        except OSError:
+            with contextlib.suppress(OSError):
+                self.remove(name + TEMPORARY)
+            raise
+
+    def rename(self, source: str, target: str) -> None:
+        self.fs.rename(f"{self.path}/{source}", f"{self.path}/{target}")
+        self._open_files.forget(self.path, source)
+
+    def remove(self, name: str) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            self.fs.remove(f"{self.path}/{name}")
+        self._open_files.forget(self.path, name)
+
+    def sync(self) -> None:
+        self.fs.sync_directory(self.path)
+
+    def set_aside(self, name: str, *, keep_original: bool = False) -> None:
+        """Move or copy a file, if it exists, into the folder of damaged files."""
+        folder = f"{self.path}/{DAMAGED}"
+        self.fs.make_directory(folder)
+        taken = set(self.fs.list(folder))
+        target, copies = name, 0
+        while target in taken:
+            copies += 1
+            target = f"{name}.{copies}"
+        with contextlib.suppress(FileNotFoundError):
+            if keep_original:
+                file = self.open_once(name)
+                self.write_whole(f"{DAMAGED}/{target}", [file.read(0, file.size())])
+            else:
+                self.rename(name, f"{DAMAGED}/{target}")
+        self.fs.sync_directory(folder)
+
+    def close(self) -> None:
+        self._open_files.forget(self.path)
+
+
+def remove_tree(fs: FileSystem, path: str) -> None:
+    for name in fs.list(path):
+        if fs.is_directory(f"{path}/{name}"):
+            remove_tree(fs, f"{path}/{name}")
+        else:
+            fs.remove(f"{path}/{name}")
+    fs.remove_directory(path)

@@ -1,0 +1,97 @@
+"""Every disk operation of a store. Tests replace `FileSystem` to crash or fail at any one."""
+
+import errno
+import os
+from collections.abc import Sequence
+
+from replaysvc.codec import Bytes
+from replaysvc.errors import StorageError, StorageFull
+
+_VECTOR_LIMIT = 512
+
+
+class File:
+    """An open file. It closes when its last user drops it, so a reader can never lose it mid-read."""
+
+    def __init__(self, descriptor: int) -> None:
+        self._descriptor = descriptor
+
+    def __del__(self, close: object = os.close) -> None:
+        close(self._descriptor)  # type: ignore[operator]  # bound early: `os` may be gone at exit
+
+    def size(self) -> int:
+        return os.fstat(self._descriptor).st_size
+
+    def read(self, offset: int, size: int) -> bytes:
+        """Short only at the end of the file."""
+        data = os.pread(self._descriptor, size, offset)
+        while len(data) < size and (more := os.pread(self._descriptor, size - len(data), offset + len(data))):
+            data += more
+        return data
+
+    def will_read(self, offset: int, size: int) -> None:
+        """Start a read in the background, so that several cold reads overlap."""
+        if hasattr(os, "posix_fadvise"):
+            os.posix_fadvise(self._descriptor, offset, size, os.POSIX_FADV_WILLNEED)
+
+    def write(self, offset: int, pieces: Sequence[Bytes]) -> None:
+        for first in range(0, len(pieces), _VECTOR_LIMIT):
+            group = pieces[first : first + _VECTOR_LIMIT]
+            size = sum(map(len, group))
+            written = os.pwritev(self._descriptor, group, offset)
+            # A disk that is filling up writes short before it fails.
+            while written < size:
+                written += os.pwrite(self._descriptor, b"".join(group)[written:], offset + written)
+            offset += size
+
+    def truncate(self, size: int) -> None:
+        os.ftruncate(self._descriptor, size)
+
+    def sync(self) -> None:
+        getattr(os, "fdatasync", os.fsync)(self._descriptor)
+
+
+class FileSystem:
+    def open(self, path: str, *, writable: bool = False) -> File:
+        return File(os.open(path, os.O_RDWR if writable else os.O_RDONLY))
+
+    def create(self, path: str) -> File:
+        return File(os.open(path, os.O_RDWR | os.O_CREAT | os.O_TRUNC, 0o666))
+
+    def rename(self, source: str, target: str) -> None:
+        os.replace(source, target)
+
+    def remove(self, path: str) -> None:
+        os.unlink(path)
+
+    def list(self, directory: str) -> list[str]:
+        return sorted(os.listdir(directory))
+
+    def is_directory(self, path: str) -> bool:
+        return os.path.isdir(path)
+
+    def make_directory(self, path: str) -> None:
+        os.makedirs(path, exist_ok=True)
+
+    def remove_directory(self, path: str) -> None:
+        os.rmdir(path)
+
+    def sync_directory(self, path: str) -> None:
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+    def space(self, path: str) -> tuple[int, int]:
+        """The free and the total bytes of the disk."""
+        disk = os.statvfs(path)
+        return disk.f_bavail * disk.f_frsize, disk.f_blocks * disk.f_frsize
+
+
+def storage_error(error: OSError, doing: str) -> StorageError:
+    if error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return StorageFull(f"The disk is full: could not {doing}. Writing resumes once there is room.")
+    return StorageError(
+        f"Could not {doing}: {error.strerror or error}. Check the data directory and its disk."
+    )

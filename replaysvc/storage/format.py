@@ -1,0 +1,49 @@
+"""The preamble that starts every file: its kind and format version, checksummed.
+
+The checksum tells a newer version from a flipped bit.
+"""
+
+import struct
+import zlib
+
+from replaysvc.errors import StorageError
+
+VERSION = 1
+META, LOG, CHUNK, PATCH = b"RSVCMETA", b"RSVC_LOG", b"RSVCCHNK", b"RSVCPTCH"
+_PREAMBLE = struct.Struct("<8sI")
+_CRC = struct.Struct("<I")
+PREAMBLE_BYTES = _PREAMBLE.size + _CRC.size
+
+
+class Damage(Exception):
+    """A file does not hold what was written to it."""
+
+    def __init__(self, name: str, problem: str) -> None:
+        super().__init__(f"{name} {problem}")
+        self.name = name
+
+
+def with_checksum(data: bytes) -> bytes:
+    return data + _CRC.pack(zlib.crc32(data))
+
+
+def without_checksum(data: bytes) -> bytes | None:
+    """What `with_checksum` was given, or None if it was changed since."""
+    body = data[: -_CRC.size]
+    return body if body and with_checksum(body) == data else None
+
+
+def preamble(kind: bytes) -> bytes:
+    return with_checksum(_PREAMBLE.pack(kind, VERSION))
+
+
+def check_preamble(data: bytes, kind: bytes, name: str) -> None:
+    body = without_checksum(data[:PREAMBLE_BYTES])
+    if body is None or len(body) != _PREAMBLE.size or body[:8] != kind:
+        raise Damage(name, "has a damaged preamble")
+    version = _PREAMBLE.unpack(body)[1]
+    if version != VERSION:
+        raise StorageError(
+            f"{name} has format version {version}, and this replaysvc reads version {VERSION}. "
+            "Nothing was changed. Upgrade replaysvc to open it."
+        )

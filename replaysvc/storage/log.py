@@ -1,0 +1,119 @@
+"""A table's log: everything that is not yet in a sealed chunk, with group commit."""
+
+import contextlib
+import errno
+import threading
+import time
+from collections.abc import Callable, Sequence
+
+from replaysvc.storage import format, records
+from replaysvc.storage.directory import TEMPORARY, Directory
+from replaysvc.storage.filesystem import File
+from replaysvc.storage.records import Entry
+
+NAME = "log"
+
+
+class Log:
+    """One file that starts with a snapshot of the table, and is replaced whole when it grows.
+
+    Appends are numbered, and `synced` is the last that is durable. A log is `broken` before
+    its first rewrite and after a failed fsync, when the kernel may have dropped its pages
+    and a second fsync would lie. Only a rewrite from memory mends it.
+
+    Callers of `append` hold `mutex`. `sync` and `rewrite` are called without it.
+    """
+
+    def __init__(self, directory: Directory, mutex: threading.RLock) -> None:
+        self._directory = directory
+        self._mutex = mutex
+        self._sync_lock = threading.Lock()  # taken before `mutex`
+        self._file: File | None = None
+        self._during_rewrite: list[Entry] | None = None
+        self._failure = OSError(errno.EIO, "the log is not open")
+        self.size = 0
+        self.snapshot_size = 0
+        self.records_since_snapshot = 0
+        self.appended = 1  # what recovery found is not durable until it is rewritten
+        self.synced = 0
+        self.syncs = 0
+        self.sync_seconds = 0.0
+
+    @property
+    def broken(self) -> bool:
+        return self._file is None
+
+    def append(self, entries: Sequence[Entry]) -> None:
+        """Hand records to the kernel. After a failed write, the next one overwrites what it left."""
+        self.size = records.append(self._usable_file(), self.size, entries)
+        self.appended += 1
+        self.records_since_snapshot += len(entries)
+        if self._during_rewrite is not None:
+            self._during_rewrite += entries
+
+    def invalidate(self, failure: OSError) -> None:
+        """Declare that the file no longer matches the table, so that it is rewritten before use."""
+        self._failure, self._file = failure, None
+        self.appended += 1
+
+    def _usable_file(self) -> File:
+        if self._file is None:
+            raise OSError(*self._failure.args)
+        return self._file
+
+    def sync(self) -> None:
+        """Make every append so far durable. Callers that queue up here share one fsync."""
+        wanted = self.appended
+        with self._sync_lock:
+            if self.synced >= wanted:
+                return
+            with self._mutex:
+                file, size, appended = self._usable_file(), self.size, self.appended
+            began = time.monotonic()
+            try:
+                file.sync()
+                records.mark_committed(file, size)
+            except OSError as error:
+                with self._mutex:
+                    self.invalidate(error)
+                raise
+            self.synced = appended
+            self.syncs += 1
+            self.sync_seconds += time.monotonic() - began
+
+    def rewrite(self, snapshot: Callable[[], list[Entry]]) -> None:
+        """Replace the log with `snapshot()`. Appends go on while the bulk is written."""
+        with self._mutex:
+            entries = snapshot()
+            since = self._during_rewrite = []
+            expected = self.appended
+        try:
+            file = self._directory.create(NAME + TEMPORARY)
+            file.write(0, [records.header(format.LOG, records.HEADER_BYTES + sum(e.size for e in entries))])
+            snapshot_size = records.append(file, records.HEADER_BYTES, entries)
+            file.sync()
+            with self._sync_lock, self._mutex:
+                if self.broken and self.appended != expected:
+                    raise OSError(*self._failure.args)  # invalidated after the snapshot was taken
+                size = records.append(file, snapshot_size, since)
+                if since:
+                    file.sync()
+                    records.mark_committed(file, size)
+                # From here on it is unknown which file a crash would leave, until both steps succeed.
+                self._file = None
+                self._directory.rename(NAME + TEMPORARY, NAME)
+                self._directory.sync()
+                self._file, self.size, self.synced = file, size, self.appended
+                self.snapshot_size, self.records_since_snapshot = snapshot_size, len(since)
+        except OSError as error:
+            self._failure = error
+            with contextlib.suppress(OSError):
+                self._directory.remove(NAME + TEMPORARY)
+            raise
+        finally:
+            with self._mutex:
+                self._during_rewrite = None
+
+    def close(self) -> None:
+        with self._mutex:
+            self.invalidate(OSError(errno.EBADF, "the table is closed"))

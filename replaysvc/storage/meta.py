@@ -1,0 +1,56 @@
+"""A table's name, settings and fields. They are in `meta` and in the log, so either mends the other."""
+
+import dataclasses
+import json
+from dataclasses import dataclass
+
+from replaysvc.errors import ReplayError
+from replaysvc.schema import Schema
+from replaysvc.settings import TableSettings
+from replaysvc.storage import format
+from replaysvc.storage.directory import Directory
+from replaysvc.storage.format import Damage
+
+NAME = "meta"
+
+
+@dataclass(frozen=True)
+class TableMeta:
+    id: int
+    name: str
+    settings: TableSettings
+    schema: Schema | None = None
+    revision: int = 0  # tells which of the two copies is newer
+
+    def revised(self, settings: TableSettings, schema: Schema | None) -> "TableMeta":
+        return dataclasses.replace(self, settings=settings, schema=schema, revision=self.revision + 1)
+
+    def to_bytes(self) -> bytes:
+        fields = self.schema.to_layout() if self.schema else None
+        plain = {"id": self.id, "name": self.name, "revision": self.revision, "fields": fields}
+        return json.dumps(plain | {"settings": self.settings.to_plain()}).encode()
+
+    @classmethod
+    def from_bytes(cls, data: bytes, source: str) -> "TableMeta":
+        try:
+            plain = json.loads(data)
+            schema = Schema(plain["fields"]) if plain["fields"] else None
+            settings = TableSettings.from_plain(plain["settings"])
+            return cls(int(plain["id"]), str(plain["name"]), settings, schema, int(plain["revision"]))
+        except (ValueError, KeyError, TypeError, ReplayError) as error:
+            raise Damage(source, f"has malformed settings ({error})") from None
+
+
+def write(directory: Directory, meta: TableMeta) -> None:
+    directory.write_whole(NAME, [format.preamble(format.META), format.with_checksum(meta.to_bytes())])
+    directory.sync()
+
+
+def load(directory: Directory) -> TableMeta:
+    file = directory.open_once(NAME)
+    data = file.read(0, file.size())
+    format.check_preamble(data, format.META, NAME)
+    text = format.without_checksum(data[format.PREAMBLE_BYTES :])
+    if text is None:
+        raise Damage(NAME, "fails its checksum")
+    return TableMeta.from_bytes(text, NAME)

@@ -1,0 +1,150 @@
+"""Patches: the rewritten rows of one chunk, in an append-only file beside it.
+
+A record holds every column that one update gave to a run of steps, so a crash leaves all of
+them or none. Nothing is overwritten: when a patch has grown, it is folded into a new
+generation of its chunk.
+"""
+
+import errno
+import itertools
+import struct
+import threading
+import zlib
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from replaysvc.codec import Bytes, Run
+from replaysvc.schema import Array
+from replaysvc.storage import format, records
+from replaysvc.storage.directory import Directory
+from replaysvc.storage.format import Damage
+
+# A record's label has one of these for each part: start, stop, column, size, CRC.
+_PART = struct.Struct("<QQIII")
+_START, _STOP, _COLUMN = 0, 1, 2  # a row of the index is those five and the part's offset
+
+
+class Rewrite(NamedTuple):
+    start: int
+    stop: int
+    parts: Sequence[tuple[int, Bytes]]  # (column, part)
+
+
+class Patch:
+    """Callers of `append` and `sync` hold the chunk's lock. Readers need none."""
+
+    __slots__ = ("_directory", "_index", "_load_lock", "_torn", "broken", "durable", "name", "size")
+
+    def __init__(self, directory: Directory, name: str, size: int, *, durable: bool) -> None:
+        self._directory = directory
+        self.name = name
+        self.size = size
+        self.durable = durable  # the file and its header are known to have been synced
+        self.broken = False  # an fsync failed, so only folding can make its rows durable
+        self._index: Array | None = None  # read on first use, to keep restarts short
+        self._torn = False
+        self._load_lock = threading.Lock()
+
+    @classmethod
+    def create(cls, directory: Directory, name: str) -> "Patch":
+        directory.create(name).write(0, [records.header(format.PATCH)])
+        patch = cls(directory, name, records.HEADER_BYTES, durable=False)
+        patch._index = np.empty((0, 6), np.int64)
+        return patch
+
+    @property
+    def parts(self) -> int:
+        return 0 if self._index is None else len(self._index)
+
+    def index(self) -> Array:
+        """The parts in the order written. The array never changes, so it is a consistent view."""
+        if self._index is None:
+            with self._load_lock:
+                if self._index is None:
+                    self._index = self._scan()
+        return self._index
+
+    def _scan(self) -> Array:
+        file = self._directory.open(self.name, writable=True)
+        committed, size = records.read_header(file, format.PATCH, self.name), file.size()
+        rows: list[tuple[int, ...]] = []
+        offset = records.HEADER_BYTES
+        while record := records.read_at(file, offset, size):
+            if len(record.label) % _PART.size or (offset >= committed and record.payload(file) is None):
+                break
+            rows += _index_rows(record.label, record.offset)
+            offset = record.offset + record.size
+        if offset < committed:
+            raise Damage(self.name, f"is damaged or cut short at byte {offset}")
+        self.size, self._torn = offset, offset < size
+        return np.array(rows, np.uint64).astype(np.int64).reshape(-1, 6)
+
+    def append(self, rewrites: Sequence[Rewrite]) -> None:
+        index = self.index()
+        if self.broken:
+            raise OSError(errno.EIO, "an earlier fsync failed")
+        file = self._directory.open(self.name, writable=True)
+        if self._torn:
+            # Whole records can survive beyond a torn one, and must never come to follow newer ones.
+            file.truncate(self.size)
+            file.sync()
+        entries, rows, end = [], [], self.size
+        for start, stop, parts in rewrites:
+            label = b"".join(_PART.pack(start, stop, col, len(part), zlib.crc32(part)) for col, part in parts)
+            entries.append(records.Entry(label, [part for _, part in parts]))
+            end += entries[-1].size
+            rows += _index_rows(label, end - sum(len(part) for _, part in parts))
+        self._torn = True
+        self.size = records.append(file, self.size, entries)
+        self._torn = False
+        self._index = np.concatenate((index, np.array(rows, np.int64)))
+
+    def sync(self) -> None:
+        if self.broken:
+            raise OSError(errno.EIO, "an earlier fsync failed")
+        self.index()
+        file = self._directory.open(self.name, writable=True)
+        try:
+            file.sync()
+            records.mark_committed(file, self.size)
+        except OSError:
+            self.broken = True
+            raise
+
+    def overlay(self, index: Array, column: int, start: int, stop: int) -> list[tuple[int, int, Run | None]]:
+        """Cover [start, stop) with the newest rows, as (start, stop, run); None where there are none."""
+        touching = index[
+            (index[:, _COLUMN] == column) & (index[:, _START] < stop) & (index[:, _STOP] > start)
+        ]
+        if not len(touching):
+            return [(start, stop, None)]
+        parts = touching.tolist()
+        owner = np.full(stop - start, -1)
+        for number, part in enumerate(parts):
+            owner[max(part[_START] - start, 0) : part[_STOP] - start] = number
+        edges = [0, *(np.flatnonzero(owner[1:] != owner[:-1]) + 1).tolist(), len(owner)]
+        cover: list[tuple[int, int, Run | None]] = []
+        for low, high in itertools.pairwise(edges):
+            run = None
+            if owner[low] >= 0:
+                part = parts[owner[low]]
+                run = Run(self.read_part(part), start + low - part[_START], high - low)
+            cover.append((start + low, start + high, run))
+        return cover
+
+    def read_part(self, row: Sequence[int]) -> bytes:
+        *_, size, checksum, offset = row
+        data = self._directory.open(self.name, writable=True).read(offset, size)
+        if len(data) != size or zlib.crc32(data) != checksum:
+            raise Damage(self.name, f"fails its checksum between bytes {offset} and {offset + size}")
+        return data
+
+
+def _index_rows(label: bytes, offset: int) -> list[tuple[int, ...]]:
+    rows: list[tuple[int, ...]] = []
+    for start, stop, column, size, checksum in _PART.iter_unpack(label):
+        rows.append((start, stop, column, size, checksum, offset))
+        offset += size
+    return rows

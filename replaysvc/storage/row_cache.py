@@ -1,0 +1,73 @@
+"""Decoded rows of one column, for gathering single steps with no Python work per row."""
+
+import threading
+from collections import OrderedDict
+from collections.abc import Callable
+
+import numpy as np
+
+from replaysvc.schema import Array
+
+# Given a stream and a position, return the rows around it within its unit, and the first one's position.
+Loader = Callable[[int, int], tuple[Array, int]]
+_UNIT_OVERHEAD = 320  # its entry in the dict and in the arrays
+
+
+class RowCache:
+    """Holds units of `unit` aligned rows in one array, and replaces them in turn."""
+
+    def __init__(self, row_bytes: int, unit: int, max_bytes: int) -> None:
+        self._row_bytes = row_bytes
+        self._unit = unit
+        self._lock = threading.Lock()
+        self.hits = 0
+        self.misses = 0
+        self.reset(max_bytes)
+
+    def reset(self, max_bytes: int) -> None:
+        with self._lock:
+            self.max_bytes = max_bytes
+            self._slots = max_bytes // (self._unit * self._row_bytes + _UNIT_OVERHEAD)
+            # Untouched memory costs nothing. The extra slot is never filled, and answers every miss.
+            self._rows = np.empty((self._slots + 1, self._unit, self._row_bytes), np.uint8)
+            self._filled = np.zeros((self._slots + 1, self._unit), bool)
+            self._slot_of: OrderedDict[tuple[int, int], int] = OrderedDict()
+
+    @property
+    def size(self) -> int:
+        return len(self._slot_of) * self._unit * self._row_bytes
+
+    def gather(self, streams: Array, positions: Array, load: Loader) -> Array:
+        units, offsets = np.divmod(positions, self._unit)
+        keys = list(zip(streams.tolist(), units.tolist(), strict=True))
+        with self._lock:
+            lookup, absent = self._slot_of.get, self._slots
+            slots = np.array([lookup(key, absent) for key in keys])
+            rows: Array = self._rows[slots, offsets]
+            missed = np.flatnonzero(~self._filled[slots, offsets]).tolist()
+            self.hits += len(keys) - len(missed)
+            self.misses += len(missed)
+        loaded, first, loaded_key = rows[:0], 0, None
+        for row in sorted(missed, key=keys.__getitem__):
+            position = int(positions[row])
+            if keys[row] != loaded_key or not 0 <= position - first < len(loaded):
+                loaded, first = load(int(streams[row]), position)
+                loaded_key = keys[row]
+                self._store(keys[row], first % self._unit, loaded)
+            rows[row] = loaded[position - first]
+        return rows
+
+    def _store(self, key: tuple[int, int], offset: int, rows: Array) -> None:
+        with self._lock:
+            if not self._slots:
+                return
+            slot = self._slot_of.get(key)
+            if slot is None:
+                if len(self._slot_of) < self._slots:
+                    slot = len(self._slot_of)
+                else:
+                    slot = self._slot_of.popitem(last=False)[1]
+                self._slot_of[key] = slot
+                self._filled[slot] = False
+            self._rows[slot, offset : offset + len(rows)] = rows
+            self._filled[slot, offset : offset + len(rows)] = True

@@ -1,0 +1,18 @@
+"""Importance weights."""
+
+import numpy as np
+
+from replaysvc.schema import Array
+
+
+def importance_weights(probability: Array, beta: float) -> Array:
+    """`(N * probability) ** -beta` over its largest value, in which N cancels.
+
+    A row of no chance, which only a draw without replacement can give, counts as the rarest.
+    """
+    possible = probability[probability > 0]
+    if not beta or not len(possible):
+        return np.ones(len(probability), np.float32)
+    rarest = possible.min()
+    weights: Array = ((rarest / np.maximum(probability, rarest)) ** beta).astype(np.float32)
+    return weights
