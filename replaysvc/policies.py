@@ -151,3 +151,17 @@ class Reservoir(Checked):
         self._bool("per_batch")
         if self.seed is not None:
             self._int("seed", 0, 2**64 - 1)
+
+
+def share_of(whole: int, shards: int) -> int:
+    return -(-whole // shards)
+
+
+def limiter_share(limiter: SamplesPerInsert, shards: int) -> SamplesPerInsert:
+    return SamplesPerInsert(limiter.ratio, share_of(limiter.min_steps, shards), limiter.slack / shards)
+
+
+def side_shares(counts: Sequence[int], reservoir: Reservoir | None) -> tuple[float, float]:
+    """The shares of the FIFO and the reservoir, by their windows. An empty side gets none."""
+    long_term = 0.0 if reservoir is None or not counts[1] else reservoir.fraction if counts[0] else 1.0
+    return 1 - long_term, long_term

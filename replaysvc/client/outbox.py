@@ -169,6 +169,14 @@ class Outbox(Sender):
             target = self._flush_to = self.position
             self._wait(lambda: self._flushed >= target, timeout, "make its steps durable")
 
+    def wait_until_accepted(self, timeout: float) -> None:
+        self.check_usable()
+        with self.lock:
+            target = self.position
+            if self._accepted < target:
+                self._send_at = 0
+                self._wait(lambda: self._accepted >= target, timeout, "deliver its steps")
+
     def finish(self, timeout: float) -> None:
         with self.lock:
             while self._flushed < self.position:

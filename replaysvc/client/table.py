@@ -1,7 +1,7 @@
 """A table, as its users see it."""
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,7 +17,8 @@ from replaysvc.client.prefetch import Prefetcher
 from replaysvc.client.query import WindowQuery, check_selection, make_draw
 from replaysvc.client.update import Update
 from replaysvc.client.writer import Writer, check_worker
-from replaysvc.schema import Spec
+from replaysvc.codec import Bytes
+from replaysvc.schema import Schema, Spec
 from replaysvc.settings import TableSettings
 from replaysvc.v1 import replay_pb2 as pb
 
@@ -105,7 +106,7 @@ class Table:
     ) -> Batch:
         """The steps [start, stop) of a stream, with time as the first axis. Sampling is not affected."""
         number = limits.check_int(
-            "stream", stream.id if isinstance(stream, StreamInfo) else stream, 0, 2**32 - 1
+            "stream", stream.id if isinstance(stream, StreamInfo) else stream, 0, 2**63 - 1
         )
         start = limits.check_int("start", start, 0, limits.STREAM_STEPS)
         stop = limits.check_int("stop", stop, start, limits.STREAM_STEPS)
@@ -183,3 +184,23 @@ class Table:
     def flush(self, timeout: float | None = None) -> None:
         """Return once every update so far is on stable storage."""
         self._link.flush(limits.check_timeout(timeout))
+
+    # For this package's adapters
+
+    def _import_writer(self, worker: int | str, token: bytes) -> Writer:
+        """A writer that the rate limit ignores. The same token resumes its stream, at `position`."""
+        return Writer(
+            self._link.transport, self.name, check_worker(worker), None, token=token, unlimited=True
+        )
+
+    def _count_transitions(self, frame_stack: int) -> int:
+        return int(self._link.ask("Count", pb.CountRequest(table=self.name, frame_stack=frame_stack)).count)
+
+    def _draw_transitions(
+        self, request: pb.TransitionsRequest, timeout: float | None
+    ) -> tuple[pb.Transitions, Sequence[Bytes], Schema]:
+        link = self._link
+        reply, payload = link.draw(
+            "SampleTransitions", request, limits.check_timeout(timeout), link.transport.timeout
+        )
+        return reply, payload, link.schema(reply.rows.table_id)

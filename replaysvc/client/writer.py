@@ -90,6 +90,10 @@ class Writer:
         """Return once every step so far can be sampled and is on stable storage."""
         self._outbox.flush(self._timeout if timeout is None else limits.check_timeout(timeout))
 
+    def _wait_until_visible(self, timeout: float | None = None) -> None:
+        """Return once every step so far can be sampled. Unlike `flush`, it costs no fsync."""
+        self._outbox.wait_until_accepted(self._timeout if timeout is None else timeout)
+
     def close(self, timeout: float | None = None) -> None:
         """Flush and end the stream. If the flush raises, the writer stays open and keeps its steps."""
         if not self._closed and lifetime.is_ours(self._outbox):

@@ -30,6 +30,7 @@ class Contents:
         self.online: OnlineQueue | None = None
         self.reservoir: SpliceSample | None = None
         self.splices_offered = 0
+        self.shards = 1
         self.steps = 0  # in the FIFO
         self.chunk_count = 0
         self.chunk_steps = 0
@@ -244,7 +245,7 @@ class Contents:
         self, settings: Reservoir | None, table_id: int, threshold: int = NO_THRESHOLD
     ) -> None:
         """Fill the reservoir anew from every step that is held now, and let go of what is left over."""
-        self.reservoir = SpliceSample(settings, table_id, threshold) if settings else None
+        self.reservoir = SpliceSample(settings, table_id, threshold, self.shards) if settings else None
         for stream in self.streams.values():
             for start, stop in spans_of(stream.chunks):
                 self.index.change(stream.number, start, stop, add=AWAITING_OFFER, remove=IN_RESERVOIR)

@@ -108,6 +108,7 @@ class StreamWriter:
         self._state = state
         self._upkeep = upkeep
         self._unlimited = unlimited
+        self._allowed_until: int | None = None  # a position, set by a client that paces several shards
         upkeep.mend_log()
         with state.mutex:
             state.check_open()
@@ -153,20 +154,25 @@ class StreamWriter:
         if state.meta.settings.is_queue:
             room = state.meta.settings.capacity - state.contents.steps
         elif (limiter := state.limiter) is not None:
-            room = limiter.room(inserted)
+            room = (
+                limiter.room(inserted)
+                if self._allowed_until is None
+                else self._allowed_until - self.stream.next
+            )
         else:
             return None
         if self._unlimited:
             return None
         return max([0, room, *(waiter.needs_arrivals - inserted for waiter in state.learners.waiters())])
 
-    def append(self, start: int, parts: Sequence[Bytes], caller: Caller) -> bool:
+    def append(self, start: int, parts: Sequence[Bytes], caller: Caller, allowance: int | None) -> bool:
         """Take as many of the steps as are let in soon, and return whether that was all."""
         state, stream = self._state, self.stream
         if start > stream.next:
             raise InvalidRequest(
                 f"Steps were sent from position {start}, but the stream is at {stream.next}."
             )
+        self._allowed_until = None if allowance is None else stream.next + allowance
         waiting = deque(self._check(start, parts))
         state.resources.check_room(sum(map(len, parts)))
         self._upkeep.mend_log()
@@ -177,6 +183,8 @@ class StreamWriter:
                 if (why := self._admit(waiting)) is None:
                     state.learners.signal.notify()
                     self._merge_small_blocks()
+                    if waiting and allowance is not None:
+                        return False  # only its client can find out whether there is more room
                 elif caller.gone or time.monotonic() > deadline:
                     self._upkeep.raise_failure()
                     return False

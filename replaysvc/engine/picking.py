@@ -1,10 +1,11 @@
 """Picks the rows of a batch under the index lock, and waits when it cannot."""
 
 import contextlib
+import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from replaysvc.engine.waiting import Caller
 from replaysvc.errors import Closed, InvalidRequest, NotEnoughData
 from replaysvc.policies import Prioritized, parts_of
 from replaysvc.sampling.draw import Drawn, Sources
+from replaysvc.sampling.queue import OnlineQueue
 from replaysvc.sampling.windows import Shape
 from replaysvc.schema import Array
 from replaysvc.storage import journal
@@ -22,6 +24,15 @@ from replaysvc.weights import importance_weights
 
 T = TypeVar("T")
 _MAX_WAIT_SECONDS = 60
+_AGES_KEPT = 64
+
+
+class Plan(NamedTuple):
+    """This shard's part in a batch that a client draws from several."""
+
+    sources: bytes
+    shares: Sequence[float]
+    charge: float
 
 
 @dataclass
@@ -31,6 +42,7 @@ class DrawRequest:
     seed: Sequence[int] = ()
     beta: float | None = None
     wait: float = 0.0
+    plan: Plan | None = None
 
     def __post_init__(self) -> None:
         limits.check_int("batch_size", self.batch_size, 1, limits.BATCH_SIZE)
@@ -38,6 +50,11 @@ class DrawRequest:
         if self.beta is not None:
             limits.check_float("beta", self.beta, 0, 16)
         self.wait = min(limits.check_timeout(self.wait), _MAX_WAIT_SECONDS)
+        if self.plan:
+            limits.check_int("The rows of a plan", len(self.plan.sources), 0, self.batch_size)
+            limits.check_float("A plan's charge", self.plan.charge, 0, limits.BATCH_STEPS)
+            for share in self.plan.shares:
+                limits.check_float("A plan's share", share, 0, 1.001)
 
 
 @dataclass
@@ -162,20 +179,26 @@ class Picker:
                 "the rate limit",
             )
 
+    def online_queue(self, request: DrawRequest, shape: Shape) -> OnlineQueue | None:
+        return None if request.evaluation or shape.frame_stack else self._state.contents.online
+
     def pick(self, request: DrawRequest, shape: Shape, cost: int, *, distinct: bool = False) -> Picked:
         """Call within `locked`. `cost` is what the batch counts as in sampled steps."""
         state, contents = self._state, self._state.contents
         sources = self.sources(shape)
         if not sources.count:
             raise self.no_window(shape)
-        self.check_limiter(request, cost)
+        plan = request.plan
+        if plan is None:
+            self.check_limiter(request, cost)
         fresh: list[tuple[int, int]] = []
-        queue = None if request.evaluation or shape.frame_stack else contents.online
+        queue = self.online_queue(request, shape)
         if queue and (windows := sources.sides[0]):
-            fresh = queue.peek(windows, shape.length, request.batch_size)
+            fresh = queue.peek(windows, shape.length, request.batch_size - (len(plan.sources) if plan else 0))
         rng = np.random.default_rng(list(request.seed)) if request.seed else self._rng
         rows = request.batch_size - len(fresh)
-        drawn = sources.draw_distinct(rows, rng) if distinct else sources.draw(sources.choose(rows, rng), rng)
+        chosen = _follow(plan, sources, rows, rng) if plan else sources.choose(rows, rng)
+        drawn = sources.draw_distinct(rows, rng) if distinct else sources.draw(chosen, rng)
         if drawn is None:
             raise InvalidRequest(
                 f"{rows} transitions cannot be drawn without replacement from the {state.label}, which has "
@@ -197,8 +220,18 @@ class Picker:
         if not request.evaluation:
             if part:
                 self._zero_priorities(drawn, sources.parts, shape)
-            self.charge(cost)
+            self.charge(request, cost)
+            state.sampled_ages.append(
+                contents.index.next_arrival - 1 - self._last_arrivals(drawn, fresh, shape)
+            )
         return self._picked(*columns, online_rows=len(fresh))
+
+    def _last_arrivals(self, drawn: Drawn, fresh: list[tuple[int, int]], shape: Shape) -> Array:
+        """Of a batch's first rows, which are enough to show the spread."""
+        index = self._state.contents.index
+        slots = [index.slot(stream, start + shape.length - 1) for stream, start in fresh[:_AGES_KEPT]]
+        arrivals: Array = index.arrivals.take(slots + drawn.slots[: _AGES_KEPT - len(slots)].tolist())
+        return arrivals
 
     def in_order(self, windows: Sequence[tuple[int, int]]) -> Picked:
         """The rows for (stream, start) pairs that were not drawn by chance."""
@@ -212,14 +245,14 @@ class Picker:
         ids = state.first_ids(streams, starts)
         return Picked(streams, starts, chunks, ids, probability, weight, online, long_term)
 
-    def charge(self, cost: int) -> None:
+    def charge(self, request: DrawRequest, cost: int) -> None:
         """Count a batch, or with a negative cost take it back."""
         state = self._state
         with state.readers_lock:
             state.counters.sampled += cost
             state.counters.batches += 1 if cost > 0 else -1
         if state.limiter:
-            state.limiter.balance -= cost
+            state.limiter.balance -= math.copysign(request.plan.charge, cost) if request.plan else cost
             state.writers.signal.notify()
 
     @contextlib.contextmanager
@@ -230,7 +263,7 @@ class Picker:
         except (ChunkDamage, OSError):
             if not request.evaluation:
                 with self._state.writing():
-                    self.charge(-cost)
+                    self.charge(request, -cost)
             raise
 
     def _zero_priorities(self, drawn: Drawn, parts: int, shape: Shape) -> None:
@@ -255,3 +288,14 @@ def _served_in_order(windows: Sequence[tuple[int, int]]) -> list[Array]:
     streams, starts = np.array(windows, np.int64).T
     count = len(windows)
     return [streams, starts, np.ones(count), np.ones(count, np.float32), np.zeros(count, bool)]
+
+
+def _follow(plan: Plan, sources: Sources, rows: int, rng: np.random.Generator) -> Array:
+    """The source of each row. More may be needed than planned, if another learner took the fresh windows."""
+    planned = np.frombuffer(plan.sources, np.uint8).astype(np.intp)
+    if len(plan.shares) == len(sources.shares):
+        extra = sources.choose(rows - len(planned), rng)
+        sources.follow(plan.shares)
+        if all(source < len(plan.shares) and sources.shares[source] for source in set(plan.sources)):
+            return np.concatenate((extra, planned))
+    raise Shortage("The table has changed since the plan for this batch was made.", 0)

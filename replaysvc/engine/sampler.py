@@ -118,7 +118,7 @@ class Sampler:
                         self._drop_unserved(stream, start)
                         state.contents.trim(stream, start + stride)
                         stream.served = start + request.length
-                self._picker.charge(request.cost)
+                self._picker.charge(request.draw, request.cost)
                 self._drop_unservable(request)
             # Logged before the reply, so that a restart does not serve these again.
             with contextlib.suppress(OSError):
@@ -159,7 +159,7 @@ class Sampler:
         if len(taken) < wanted:
             raise Shortage(
                 f"The {state.label} has {len(taken)} of the {wanted} unserved windows of {request.length} "
-                f"steps that a batch needs; it holds {state.contents.steps} steps. Write more, or wait longer.",
+                f"steps that a batch needs; it holds {state.contents.steps} steps. Write more, or wait.",
                 (wanted - len(taken) - 1) * stride + min(stride, 32),
             )
         return taken

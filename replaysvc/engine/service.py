@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from replaysvc import wire
+from replaysvc import limits, wire
 from replaysvc.codec import Bytes
 from replaysvc.engine.ingest import StreamWriter
-from replaysvc.engine.picking import DrawRequest, Picked
+from replaysvc.engine.measure import measure
+from replaysvc.engine.picking import DrawRequest, Picked, Plan
 from replaysvc.engine.sampler import Served, WindowRequest
 from replaysvc.engine.stats import list_streams, table_stats
 from replaysvc.engine.store import Engine
@@ -39,6 +40,7 @@ def _disk_errors(method: str) -> Iterator[None]:
 def _describe(table: EngineTable) -> pb.TableInfo:
     meta = table.state.meta
     info = pb.TableInfo(table=meta.name, table_id=meta.id, settings=json.dumps(meta.settings.to_plain()))
+    info.shards = table.state.counters.shards
     if meta.schema:
         info.fields.extend(wire.schema_to_wire(meta.schema))
         info.block_steps = meta.schema.block_steps
@@ -71,11 +73,14 @@ class Service:
     def _create_table(self, request: pb.CreateTableRequest) -> pb.TableInfo:
         settings = TableSettings.from_plain(parse_json(request.settings))
         fields = wire.specs_from_wire(request.fields) if request.fields else None
-        return _describe(self.engine.create_table(request.table, settings, fields))
+        table = self.engine.create_table(request.table, settings, fields)
+        table.share_among(request.shards, only_raise=True)
+        return _describe(table)
 
     def _configure_table(self, request: pb.ConfigureTableRequest) -> pb.TableInfo:
         table = self.engine.table(request.table)
         table.configure(parse_json(request.settings))
+        table.share_among(request.shards, only_raise=False)
         return _describe(table)
 
     def _declare_fields(self, request: pb.DeclareFieldsRequest) -> pb.TableInfo:
@@ -102,9 +107,7 @@ class Service:
         )
 
     def _count(self, request: pb.CountRequest) -> pb.CountReply:
-        stack = request.frame_stack
-        shape = Shape.of_transitions(stack) if stack else Shape(request.length, request.within_episode)
-        return pb.CountReply(count=self.engine.table(request.table).count(shape))
+        return pb.CountReply(count=self.engine.table(request.table).count(_shape(request)))
 
 
 class Exchanges:
@@ -120,6 +123,7 @@ class Exchanges:
             "Sample": self._sample,
             "Read": self._read,
             "SampleTransitions": self._sample_transitions,
+            "Measure": self._measure,
             "Update": self._update,
         }
         self._handler = handlers[method]
@@ -141,7 +145,8 @@ class Exchanges:
             reply.info.CopyFrom(_describe(self._writing[0]))
         table, writer = self._writing
         table.state.check_open()
-        complete = not payload or writer.append(request.start, payload, self._caller)
+        allowance = request.allowance if request.HasField("allowance") else None
+        complete = not payload or writer.append(request.start, payload, self._caller, allowance)
         if request.close and complete:
             writer.close_stream()
         if request.sync or request.settle or request.close:
@@ -205,6 +210,12 @@ class Exchanges:
         _fill_rows(reply.rows, table, served.rows)
         return reply, [np.ascontiguousarray(array).reshape(-1).data for array in served.arrays]
 
+    def _measure(self, request: pb.MeasureRequest, payload: Sequence[Bytes]) -> Reply:
+        table = self._engine.table(request.draw.table)
+        draw, shape = _draw_request(request.draw), _shape(request)
+        found = measure(table.state, table.picker, draw, shape, request.needs_steps, self._caller)
+        return pb.Measures(info=_describe(table), **found._asdict()), ()
+
     def _update(self, request: pb.UpdateRequest, payload: Sequence[Bytes]) -> Reply:
         table = self._engine.table(request.table)
         ids, priorities, *parts = payload if len(payload) >= 2 else (*payload, b"", b"")[:2]
@@ -219,7 +230,13 @@ class Exchanges:
 
 def _draw_request(draw: pb.Draw) -> DrawRequest:
     beta = draw.beta if draw.HasField("beta") else None
-    return DrawRequest(draw.batch_size, draw.evaluation, draw.seed, beta, draw.wait_seconds)
+    plan = Plan(draw.plan.sources, draw.plan.shares, draw.plan.charge) if draw.HasField("plan") else None
+    return DrawRequest(draw.batch_size, draw.evaluation, draw.seed, beta, draw.wait_seconds, plan)
+
+
+def _shape(request: pb.CountRequest | pb.MeasureRequest) -> Shape:
+    stack = limits.check_int("frame_stack", request.frame_stack, 0, limits.CHUNK_STEPS)
+    return Shape.of_transitions(stack) if stack else Shape(request.length, request.within_episode)
 
 
 def _fill_rows(rows: pb.Rows, table: EngineTable, picked: Picked) -> None:

@@ -4,6 +4,7 @@ import dataclasses
 import logging
 import secrets
 import threading
+from collections import deque
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
@@ -18,7 +19,7 @@ from replaysvc.engine.pins import Pins
 from replaysvc.engine.resources import Resources
 from replaysvc.engine.waiting import WaitingRoom
 from replaysvc.errors import Closed, ReplayError, SchemaError, quoted
-from replaysvc.policies import parts_of
+from replaysvc.policies import limiter_share, parts_of, share_of
 from replaysvc.sampling.limiter import RateLimiter
 from replaysvc.sampling.queue import OnlineQueue
 from replaysvc.sampling.windows import Shape, WindowSet, WindowSets
@@ -46,6 +47,7 @@ class Counters:
     lost_steps: int = 0
     update_ticket: int = 0
     max_priority: float = 1.0
+    shards: int = 1  # the servers that share the table's capacity
 
 
 class TableState:
@@ -73,6 +75,7 @@ class TableState:
         self.work_due = threading.Event()  # wakes the upkeep thread
         self.wants_snapshot = False
         self.unsynced_patches: set[Chunk] = set()
+        self.sampled_ages: deque[Array] = deque(maxlen=256)  # of the latest training batches
         self.epoch = secrets.randbits(64)
         self.ended: ReplayError | None = None
         self.reset_windows()
@@ -114,7 +117,10 @@ class TableState:
         settings, contents = self.meta.settings, self.contents
         contents.online = (contents.online or OnlineQueue(contents.index)) if settings.online else None
         balance = self.limiter.balance if self.limiter else 0.0
-        self.limiter = RateLimiter(settings.limiter, balance) if settings.limiter else None
+        contents.shards = shards = self.counters.shards
+        self.limiter = (
+            RateLimiter(limiter_share(settings.limiter, shards), balance) if settings.limiter else None
+        )
         if settings.prioritized:
             contents.index.keep_priorities(self.new_priority)
         self.reset_windows()
@@ -147,23 +153,28 @@ class TableState:
         self.note_priorities(values)
 
     @property
+    def max_bytes(self) -> int | None:
+        whole = self.meta.settings.max_bytes
+        return whole and share_of(whole, self.counters.shards)
+
+    @property
     def log_slack(self) -> int:
         """The bytes of outdated records that the log may hold."""
-        max_bytes = self.meta.settings.max_bytes
+        max_bytes = self.max_bytes
         return min(_MAX_LOG_SLACK, max_bytes // 8) if max_bytes else _MAX_LOG_SLACK
 
     @property
     def open_limit(self) -> int:
         """The bytes of unsealed chunks at which writers wait."""
-        max_bytes, share = self.meta.settings.max_bytes, self.resources.open_share()
+        max_bytes, share = self.max_bytes, self.resources.open_share()
         return min(share, max_bytes // 8) if max_bytes else share
 
     def evict(self) -> None:
         """The caller holds both locks."""
         settings = self.meta.settings
         if not settings.is_queue:
-            max_bytes = settings.max_bytes and settings.max_bytes - self.log_slack - self.overhead_bytes
-            self.contents.evict(settings.capacity, max_bytes)
+            max_bytes = self.max_bytes and self.max_bytes - self.log_slack - self.overhead_bytes
+            self.contents.evict(share_of(settings.capacity, self.counters.shards), max_bytes)
         self._window_sets.drop_neglected()
 
     @property

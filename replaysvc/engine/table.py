@@ -18,6 +18,8 @@ from replaysvc.schema import Schema, Spec
 from replaysvc.settings import TableSettings
 from replaysvc.storage import meta
 
+MAX_SHARDS = 1024
+
 
 class EngineTable:
     def __init__(self, state: TableState) -> None:
@@ -39,7 +41,6 @@ class EngineTable:
 
     def count(self, shape: Shape) -> int:
         limits.check_int("A window's length", shape.length, 1, limits.CAPACITY)
-        limits.check_int("frame_stack", shape.frame_stack, 0, limits.CHUNK_STEPS)
         with self.state.reading():
             steps = self.state.contents.steps
             if shape.length == 1:
@@ -76,6 +77,22 @@ class EngineTable:
         state.learners.signal.notify()
         state.writers.signal.notify()
         self._save_second_copy()
+
+    def share_among(self, shards: int, *, only_raise: bool) -> None:
+        """Hold one part in `shards` of the table's capacities. 0 changes nothing."""
+        state, before = self.state, self.state.counters.shards
+        limits.check_int("The number of shards", shards, 0, MAX_SHARDS)
+        if shards in (0, before) or (only_raise and shards < before):
+            return
+        with state.changing():
+            state.check_open()
+            state.counters.shards = shards
+            state.apply_settings()
+            if state.meta.settings.reservoir:
+                self._change_reservoir(state.meta.settings, state.meta.settings)
+            state.evict()
+        logger.info("%s: is now one of %d shards", state.label, shards)
+        self.upkeep.sync()
 
     def _change_reservoir(self, before: TableSettings, after: TableSettings) -> None:
         contents, old, new = self.state.contents, before.reservoir, after.reservoir

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from replaysvc.policies import Reservoir
+from replaysvc.policies import Reservoir, side_shares
 from replaysvc.sampling.windows import WindowSet
 from replaysvc.schema import Array
 
@@ -29,12 +29,19 @@ class Sources:
         self.parts = len(fractions)
         counts = [side.count if side else 0 for side in sides]
         self._per_batch = reservoir is not None and reservoir.per_batch
-        # A side with no window leaves its rows to the other.
-        long_term = 0.0 if reservoir is None or not counts[1] else reservoir.fraction if counts[0] else 1.0
-        self._side_shares = (1 - long_term, long_term)
+        self.counts = counts
+        self._side_shares = side_shares(counts, reservoir)
         self.count = sum(count for count, share in zip(counts, self._side_shares, strict=True) if share)
         total = sum(fractions)
         self.shares = [side * fraction / total for side in self._side_shares for fraction in fractions]
+
+    def follow(self, shares: Sequence[float]) -> None:
+        """Take the shares of a draw across shards, in which these sources are only some of many."""
+        self.shares = [
+            share if self.counts[source // self.parts] else 0.0 for source, share in enumerate(shares)
+        ]
+        fifo, long_term = sum(self.shares[: self.parts]), sum(self.shares[self.parts :])
+        self._side_shares, self._per_batch = (fifo, long_term), False
 
     def choose(self, rows: int, rng: np.random.Generator) -> Array:
         """A source for each row."""

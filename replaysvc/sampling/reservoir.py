@@ -4,7 +4,7 @@ import hashlib
 import heapq
 import struct
 
-from replaysvc.policies import Reservoir
+from replaysvc.policies import Reservoir, share_of
 
 NO_THRESHOLD = 1 << 64
 Splice = tuple[int, int]  # stream, start
@@ -18,9 +18,10 @@ class SpliceSample:
     key that was turned away. It also keeps the sample uniform when the capacity is raised.
     """
 
-    def __init__(self, settings: Reservoir, table_id: int, threshold: int = NO_THRESHOLD) -> None:
+    def __init__(self, settings: Reservoir, table_id: int, threshold: int, shards: int) -> None:
         self.settings = settings
         self.threshold = threshold
+        self._limit = share_of(settings.capacity // settings.splice, shards)
         self._seed = table_id if settings.seed is None else settings.seed
         self._largest_first: list[tuple[int, Splice]] = []
 
@@ -37,7 +38,7 @@ class SpliceSample:
         if key >= self.threshold:
             return splice
         heapq.heappush(self._largest_first, (-key, splice))
-        if len(self) <= self.settings.capacity // self.settings.splice:
+        if len(self) <= self._limit:
             return None
         negated, leaving = heapq.heappop(self._largest_first)
         self.threshold = -negated

@@ -136,6 +136,13 @@ class WindowSet:
         weights = self._weighted(part)
         return weights.chance(slots) if weights else 1 / self.count
 
+    def mass(self, part: int) -> tuple[float, int]:
+        """What `part` weighs here against other shards, and the rank of that weight."""
+        weights = self._weighted(part)
+        if isinstance(weights, PriorityWeights):
+            return weights.total, 2 if weights.unbounded else 1
+        return self.count, 0  # ages on different shards cannot be compared, so Recency goes by count too
+
     def all_slots(self) -> Array:
         pages = self._index.all_pages().astype(np.int64)
         rows, offsets = np.nonzero(self.valid[pages])

@@ -35,22 +35,26 @@ class Field(_message.Message):
     def __init__(self, name: _Optional[str] = ..., dtype: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ..., column: _Optional[int] = ...) -> None: ...
 
 class CreateTableRequest(_message.Message):
-    __slots__ = ("table", "settings", "fields")
+    __slots__ = ("table", "settings", "fields", "shards")
     TABLE_FIELD_NUMBER: _ClassVar[int]
     SETTINGS_FIELD_NUMBER: _ClassVar[int]
     FIELDS_FIELD_NUMBER: _ClassVar[int]
+    SHARDS_FIELD_NUMBER: _ClassVar[int]
     table: str
     settings: str
     fields: _containers.RepeatedCompositeFieldContainer[Field]
-    def __init__(self, table: _Optional[str] = ..., settings: _Optional[str] = ..., fields: _Optional[_Iterable[_Union[Field, _Mapping]]] = ...) -> None: ...
+    shards: int
+    def __init__(self, table: _Optional[str] = ..., settings: _Optional[str] = ..., fields: _Optional[_Iterable[_Union[Field, _Mapping]]] = ..., shards: _Optional[int] = ...) -> None: ...
 
 class ConfigureTableRequest(_message.Message):
-    __slots__ = ("table", "settings")
+    __slots__ = ("table", "settings", "shards")
     TABLE_FIELD_NUMBER: _ClassVar[int]
     SETTINGS_FIELD_NUMBER: _ClassVar[int]
+    SHARDS_FIELD_NUMBER: _ClassVar[int]
     table: str
     settings: str
-    def __init__(self, table: _Optional[str] = ..., settings: _Optional[str] = ...) -> None: ...
+    shards: int
+    def __init__(self, table: _Optional[str] = ..., settings: _Optional[str] = ..., shards: _Optional[int] = ...) -> None: ...
 
 class DeclareFieldsRequest(_message.Message):
     __slots__ = ("table", "fields")
@@ -61,18 +65,20 @@ class DeclareFieldsRequest(_message.Message):
     def __init__(self, table: _Optional[str] = ..., fields: _Optional[_Iterable[_Union[Field, _Mapping]]] = ...) -> None: ...
 
 class TableInfo(_message.Message):
-    __slots__ = ("table", "table_id", "settings", "fields", "block_steps")
+    __slots__ = ("table", "table_id", "settings", "fields", "block_steps", "shards")
     TABLE_FIELD_NUMBER: _ClassVar[int]
     TABLE_ID_FIELD_NUMBER: _ClassVar[int]
     SETTINGS_FIELD_NUMBER: _ClassVar[int]
     FIELDS_FIELD_NUMBER: _ClassVar[int]
     BLOCK_STEPS_FIELD_NUMBER: _ClassVar[int]
+    SHARDS_FIELD_NUMBER: _ClassVar[int]
     table: str
     table_id: int
     settings: str
     fields: _containers.RepeatedCompositeFieldContainer[Field]
     block_steps: int
-    def __init__(self, table: _Optional[str] = ..., table_id: _Optional[int] = ..., settings: _Optional[str] = ..., fields: _Optional[_Iterable[_Union[Field, _Mapping]]] = ..., block_steps: _Optional[int] = ...) -> None: ...
+    shards: int
+    def __init__(self, table: _Optional[str] = ..., table_id: _Optional[int] = ..., settings: _Optional[str] = ..., fields: _Optional[_Iterable[_Union[Field, _Mapping]]] = ..., block_steps: _Optional[int] = ..., shards: _Optional[int] = ...) -> None: ...
 
 class Stats(_message.Message):
     __slots__ = ("json",)
@@ -151,12 +157,13 @@ class OpenStream(_message.Message):
     def __init__(self, table: _Optional[str] = ..., table_id: _Optional[int] = ..., token: _Optional[bytes] = ..., worker: _Optional[_Union[Worker, _Mapping]] = ..., position: _Optional[int] = ..., unlimited: bool = ...) -> None: ...
 
 class WriteRequest(_message.Message):
-    __slots__ = ("open", "start", "sync", "settle", "close", "sizes", "checksum", "data")
+    __slots__ = ("open", "start", "sync", "settle", "close", "allowance", "sizes", "checksum", "data")
     OPEN_FIELD_NUMBER: _ClassVar[int]
     START_FIELD_NUMBER: _ClassVar[int]
     SYNC_FIELD_NUMBER: _ClassVar[int]
     SETTLE_FIELD_NUMBER: _ClassVar[int]
     CLOSE_FIELD_NUMBER: _ClassVar[int]
+    ALLOWANCE_FIELD_NUMBER: _ClassVar[int]
     SIZES_FIELD_NUMBER: _ClassVar[int]
     CHECKSUM_FIELD_NUMBER: _ClassVar[int]
     DATA_FIELD_NUMBER: _ClassVar[int]
@@ -165,10 +172,11 @@ class WriteRequest(_message.Message):
     sync: bool
     settle: bool
     close: bool
+    allowance: int
     sizes: _containers.RepeatedScalarFieldContainer[int]
     checksum: int
     data: bytes
-    def __init__(self, open: _Optional[_Union[OpenStream, _Mapping]] = ..., start: _Optional[int] = ..., sync: bool = ..., settle: bool = ..., close: bool = ..., sizes: _Optional[_Iterable[int]] = ..., checksum: _Optional[int] = ..., data: _Optional[bytes] = ...) -> None: ...
+    def __init__(self, open: _Optional[_Union[OpenStream, _Mapping]] = ..., start: _Optional[int] = ..., sync: bool = ..., settle: bool = ..., close: bool = ..., allowance: _Optional[int] = ..., sizes: _Optional[_Iterable[int]] = ..., checksum: _Optional[int] = ..., data: _Optional[bytes] = ...) -> None: ...
 
 class WriteReply(_message.Message):
     __slots__ = ("stream", "accepted", "durable", "window", "info")
@@ -185,20 +193,68 @@ class WriteReply(_message.Message):
     def __init__(self, stream: _Optional[int] = ..., accepted: _Optional[int] = ..., durable: _Optional[int] = ..., window: _Optional[int] = ..., info: _Optional[_Union[TableInfo, _Mapping]] = ...) -> None: ...
 
 class Draw(_message.Message):
-    __slots__ = ("table", "batch_size", "evaluation", "seed", "beta", "wait_seconds")
+    __slots__ = ("table", "batch_size", "evaluation", "seed", "beta", "wait_seconds", "plan")
     TABLE_FIELD_NUMBER: _ClassVar[int]
     BATCH_SIZE_FIELD_NUMBER: _ClassVar[int]
     EVALUATION_FIELD_NUMBER: _ClassVar[int]
     SEED_FIELD_NUMBER: _ClassVar[int]
     BETA_FIELD_NUMBER: _ClassVar[int]
     WAIT_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    PLAN_FIELD_NUMBER: _ClassVar[int]
     table: str
     batch_size: int
     evaluation: bool
     seed: _containers.RepeatedScalarFieldContainer[int]
     beta: float
     wait_seconds: float
-    def __init__(self, table: _Optional[str] = ..., batch_size: _Optional[int] = ..., evaluation: bool = ..., seed: _Optional[_Iterable[int]] = ..., beta: _Optional[float] = ..., wait_seconds: _Optional[float] = ...) -> None: ...
+    plan: Plan
+    def __init__(self, table: _Optional[str] = ..., batch_size: _Optional[int] = ..., evaluation: bool = ..., seed: _Optional[_Iterable[int]] = ..., beta: _Optional[float] = ..., wait_seconds: _Optional[float] = ..., plan: _Optional[_Union[Plan, _Mapping]] = ...) -> None: ...
+
+class Plan(_message.Message):
+    __slots__ = ("sources", "shares", "charge")
+    SOURCES_FIELD_NUMBER: _ClassVar[int]
+    SHARES_FIELD_NUMBER: _ClassVar[int]
+    CHARGE_FIELD_NUMBER: _ClassVar[int]
+    sources: bytes
+    shares: _containers.RepeatedScalarFieldContainer[float]
+    charge: float
+    def __init__(self, sources: _Optional[bytes] = ..., shares: _Optional[_Iterable[float]] = ..., charge: _Optional[float] = ...) -> None: ...
+
+class MeasureRequest(_message.Message):
+    __slots__ = ("draw", "length", "within_episode", "frame_stack", "needs_steps")
+    DRAW_FIELD_NUMBER: _ClassVar[int]
+    LENGTH_FIELD_NUMBER: _ClassVar[int]
+    WITHIN_EPISODE_FIELD_NUMBER: _ClassVar[int]
+    FRAME_STACK_FIELD_NUMBER: _ClassVar[int]
+    NEEDS_STEPS_FIELD_NUMBER: _ClassVar[int]
+    draw: Draw
+    length: int
+    within_episode: bool
+    frame_stack: int
+    needs_steps: int
+    def __init__(self, draw: _Optional[_Union[Draw, _Mapping]] = ..., length: _Optional[int] = ..., within_episode: bool = ..., frame_stack: _Optional[int] = ..., needs_steps: _Optional[int] = ...) -> None: ...
+
+class Measures(_message.Message):
+    __slots__ = ("info", "counts", "masses", "ranks", "fresh", "steps", "inserted", "balance", "writers")
+    INFO_FIELD_NUMBER: _ClassVar[int]
+    COUNTS_FIELD_NUMBER: _ClassVar[int]
+    MASSES_FIELD_NUMBER: _ClassVar[int]
+    RANKS_FIELD_NUMBER: _ClassVar[int]
+    FRESH_FIELD_NUMBER: _ClassVar[int]
+    STEPS_FIELD_NUMBER: _ClassVar[int]
+    INSERTED_FIELD_NUMBER: _ClassVar[int]
+    BALANCE_FIELD_NUMBER: _ClassVar[int]
+    WRITERS_FIELD_NUMBER: _ClassVar[int]
+    info: TableInfo
+    counts: _containers.RepeatedScalarFieldContainer[int]
+    masses: _containers.RepeatedScalarFieldContainer[float]
+    ranks: _containers.RepeatedScalarFieldContainer[int]
+    fresh: int
+    steps: int
+    inserted: int
+    balance: float
+    writers: int
+    def __init__(self, info: _Optional[_Union[TableInfo, _Mapping]] = ..., counts: _Optional[_Iterable[int]] = ..., masses: _Optional[_Iterable[float]] = ..., ranks: _Optional[_Iterable[int]] = ..., fresh: _Optional[int] = ..., steps: _Optional[int] = ..., inserted: _Optional[int] = ..., balance: _Optional[float] = ..., writers: _Optional[int] = ...) -> None: ...
 
 class SampleRequest(_message.Message):
     __slots__ = ("draw", "length", "context", "keys", "context_keys", "within_episode", "request_id")
