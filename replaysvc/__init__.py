@@ -20,6 +20,10 @@ from replaysvc.errors import (
     WriteTimeout,
 )
 from replaysvc.policies import Fifo, Mixture, Prioritized, Recency, Reservoir, SamplesPerInsert, Uniform
+from replaysvc.replay_buffer import ReplayBuffer
+from replaysvc.returns import gae
+from replaysvc.rollout import Rollout, RolloutBuffer
+from replaysvc.transitions import Transitions
 
 __version__ = "0.1.0"
 
@@ -34,8 +38,11 @@ __all__ = [
     "NotEnoughData",
     "Prioritized",
     "Recency",
+    "ReplayBuffer",
     "ReplayError",
     "Reservoir",
+    "Rollout",
+    "RolloutBuffer",
     "SamplesPerInsert",
     "SchemaError",
     "SettingsError",
@@ -45,10 +52,12 @@ __all__ = [
     "StreamInfo",
     "Table",
     "TableNotFound",
+    "Transitions",
     "Unavailable",
     "Uniform",
     "WriteTimeout",
     "Writer",
     "connect",
+    "gae",
     "open",
 ]

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from replaysvc.schema import Array
+from replaysvc.tensors import to_tensors
 
 
 class Batch(dict[str, Array]):
@@ -16,11 +17,12 @@ class Batch(dict[str, Array]):
     long_term: Array
     segment: int = 0
 
-    def torch(self, device: Any = None, *, pin_memory: bool = False) -> dict[str, Any]:
-        """The fields as tensors. On the CPU they share the arrays' memory."""
-        from replaysvc.tensors import to_tensor
-
-        return {name: to_tensor(array, device, pin_memory=pin_memory) for name, array in self.items()}
+    def torch(self, device: Any = None, *, pin_memory: bool = False) -> "Batch":
+        """This batch with tensors for its fields and `weight`. On the CPU they share the arrays' memory."""
+        batch = make_batch(to_tensors(self, device, pin_memory=pin_memory), **vars(self))
+        if hasattr(self, "weight"):
+            batch.weight = to_tensors(self.weight, device, pin_memory=pin_memory)
+        return batch
 
 
 def make_batch(fields: Mapping[str, Array], **attributes: Any) -> Batch:

@@ -17,8 +17,7 @@ from replaysvc.sampling.windows import Shape
 from replaysvc.schema import Array, Field
 from replaysvc.storage.chunk import Chunk, overlapping
 from replaysvc.storage.row_cache import RowCache
-
-_MAX_SPAN = 4096
+from replaysvc.transitions import MAX_SPAN
 
 
 @dataclass
@@ -33,8 +32,8 @@ class TransitionRequest:
     distinct: bool
 
     def __post_init__(self) -> None:
-        limits.check_int("n_step", self.n_step, 1, _MAX_SPAN)
-        limits.check_int("frame_stack", self.frame_stack, 1, _MAX_SPAN)
+        limits.check_int("n_step", self.n_step, 1, MAX_SPAN)
+        limits.check_int("frame_stack", self.frame_stack, 1, MAX_SPAN)
         limits.check_float("gamma", self.gamma, 0, 1)
 
 

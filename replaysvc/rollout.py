@@ -1,0 +1,171 @@
+"""On-policy rollouts for PPO and A2C."""
+
+import math
+import warnings
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from replaysvc import limits
+from replaysvc.batch import Batch
+from replaysvc.client import values as conversion
+from replaysvc.errors import InvalidRequest, SchemaError
+from replaysvc.nested import map_leaves, unflatten
+from replaysvc.returns import gae, real_array
+from replaysvc.schema import Array, Schema
+from replaysvc.tensors import as_index, to_host, to_tensors
+
+_FLAGS = ("terminated", "truncated")
+
+
+class Rollout(NamedTuple):
+    """Steps with their advantages and returns. Every array starts with the axes of `advantages`."""
+
+    steps: Batch
+    advantages: Any
+    returns: Any
+
+    def minibatches(
+        self, batch_size: int, seed: int | np.random.Generator | None = None
+    ) -> Iterator["Rollout"]:
+        """One epoch: every step of every environment once, shuffled. The last one may be smaller."""
+        batch_size = limits.check_int("batch_size", batch_size, 1, limits.CAPACITY)
+        if seed is not None and not isinstance(seed, np.random.Generator):
+            seed = limits.check_int("seed", seed, 0, 2**128 - 1)
+        shape = tuple(self.advantages.shape)
+        order = np.random.default_rng(seed).permutation(math.prod(shape))
+        starts = range(0, len(order), batch_size)
+        return (self._at(np.unravel_index(order[start : start + batch_size], shape)) for start in starts)
+
+    def _at(self, index: tuple[Array, ...]) -> "Rollout":
+        steps = Batch(map_leaves(lambda array: array[index], self.steps))
+        return Rollout(steps, self.advantages[index], self.returns[index])
+
+    def torch(self, device: Any = None, *, pin_memory: bool = False) -> "Rollout":
+        """Tensors, with int64 discrete actions. On the CPU the rest share the arrays' memory."""
+        steps, advantages, returns = (to_tensors(part, device, pin_memory=pin_memory) for part in self)
+        if "action" in steps:
+            steps["action"] = map_leaves(as_index, steps["action"])
+        return Rollout(Batch(steps), advantages, returns)
+
+
+class RolloutBuffer:
+    """Holds up to `capacity` calls of `add` in memory, until `get` hands them over.
+
+    For several environments, give every value a leading environment axis.
+    """
+
+    def __init__(self, capacity: int) -> None:
+        self.capacity = limits.check_int("capacity", capacity, 1, limits.CAPACITY)
+        self._schema: Schema | None = None
+        self._warned = False
+        self.clear()
+
+    def clear(self) -> None:
+        self._arrays: dict[str, Array] = {}
+        self._final_values: list[Array | None] = []  # one a step
+        self._estimates: tuple[Array, Array] | None = None
+
+    def __len__(self) -> int:
+        return len(self._final_values)
+
+    @property
+    def full(self) -> bool:
+        return len(self) == self.capacity
+
+    def add(
+        self,
+        obs: Any,
+        action: Any,
+        reward: Any,
+        terminated: Any,
+        truncated: Any = False,
+        *,
+        value: Any,
+        log_prob: Any = None,
+        final_value: Any = None,
+    ) -> None:
+        """Copy one step. `final_value` is that of the final observation, and is read only where truncated."""
+        if self.full:
+            raise InvalidRequest(
+                f"The rollout is full at {self.capacity} steps: call compute_advantages(), then get()."
+            )
+        reward = real_array("reward", reward)
+        envs = self._schema.fields["reward"].shape if self._schema else reward.shape
+        numbers = {"reward": reward, "terminated": terminated, "truncated": truncated, "value": value}
+        step = {name: _per_environment(name, given, envs) for name, given in numbers.items()}
+        final = None if final_value is None else _per_environment("final_value", final_value, envs)
+        given = {"obs": obs, "action": action} | ({} if log_prob is None else {"log_prob": log_prob})
+        flat = map_leaves(to_host, conversion.flatten(given)) | step
+        if "log_prob" in flat and (log_prob := real_array("log_prob", flat["log_prob"])).size == reward.size:
+            flat["log_prob"] = log_prob.reshape(envs)
+
+        schema = self._schema or _infer_schema(flat, envs)
+        conversion.check_keys(flat, schema)
+        row = {name: conversion.convert(field, flat[name]) for name, field in schema.fields.items()}
+        if not self._arrays:
+            self._arrays = {name: np.empty((self.capacity, *a.shape), a.dtype) for name, a in row.items()}
+        for name, array in row.items():
+            self._arrays[name][len(self)] = array
+        self._final_values.append(None if final is None else final.astype(np.float32))
+        self._schema, self._estimates = schema, None
+
+    def compute_advantages(
+        self, last_value: Any, last_done: Any = False, gamma: float = 0.99, gae_lambda: float = 0.95
+    ) -> None:
+        """`last_value` is that of the observation after the last step. `last_done` says not to use it."""
+        if not len(self):
+            raise InvalidRequest("The rollout is empty: add steps before compute_advantages().")
+        rewards, values, terminated, truncated = (
+            self._arrays[name][: len(self)] for name in ("reward", "value", *_FLAGS)
+        )
+        envs = rewards.shape[1:]
+        last_value = _per_environment("last_value", last_value, envs, shared=True)
+        last_done = _per_environment("last_done", last_done, envs, shared=True)
+        next_values = np.concatenate((values[1:], np.where(last_done, 0, last_value)[None]))
+        cut_short = truncated & ~terminated
+        for step in np.flatnonzero(cut_short.reshape(len(self), -1).any(axis=1)):
+            if (final := self._final_values[step]) is None:
+                self._warn_of_missing_final_value()
+            next_values[step] = np.where(cut_short[step], 0 if final is None else final, next_values[step])
+        self._estimates = gae(rewards, values, next_values, terminated, truncated, gamma, gae_lambda)
+
+    def _warn_of_missing_final_value(self) -> None:
+        if not self._warned:
+            self._warned = True
+            warnings.warn(
+                "A truncated step has no final_value, so it bootstraps from 0 as if it had terminated. "
+                "Give add() the value of the episode's final observation.",
+                stacklevel=3,
+            )
+
+    def get(self) -> Rollout:
+        """The steps in order, with their advantages and returns. The buffer is then empty."""
+        if self._estimates is None:
+            raise InvalidRequest("Call compute_advantages() after the last add() and before get().")
+        flat = {name: array[: len(self)] for name, array in self._arrays.items()}
+        steps = Batch({key: unflatten(key, flat) for key in dict.fromkeys(n.partition("/")[0] for n in flat)})
+        rollout = Rollout(steps, *self._estimates)
+        self.clear()
+        return rollout
+
+
+def _per_environment(name: str, value: Any, envs: tuple[int, ...], *, shared: bool = False) -> Array:
+    """One number for each environment. A network's extra axes of length 1 are dropped."""
+    array = real_array(name, value)
+    if array.ndim == 0 and (shared or name in _FLAGS):
+        return np.broadcast_to(array, envs)
+    if array.squeeze().shape != tuple(size for size in envs if size != 1):
+        raise SchemaError(f"{name} must be one number for each environment, shape {envs}, not {array.shape}.")
+    return array.reshape(envs)
+
+
+def _infer_schema(flat: dict[str, Any], envs: tuple[int, ...]) -> Schema:
+    specs = conversion.infer_specs(flat)
+    for name, (_, shape) in specs.items():
+        if shape[: len(envs)] != envs:
+            raise SchemaError(f"reward has shape {envs}, so {name} must start with it too, but has {shape}.")
+        if name in (*_FLAGS, "reward", "value", "log_prob"):
+            specs[name] = "bool" if name in _FLAGS else "float32", shape
+    return Schema.lay_out(specs, lambda _: False)

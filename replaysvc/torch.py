@@ -1,0 +1,54 @@
+"""A PyTorch dataset of endless batches, for a DataLoader with or without workers."""
+
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from replaysvc import limits
+from replaysvc.batch import Batch
+from replaysvc.client.table import Table
+from replaysvc.errors import InvalidRequest, quoted
+from replaysvc.replay_buffer import ReplayBuffer
+from replaysvc.tensors import import_torch
+from replaysvc.transitions import Transitions
+
+__all__ = ["ReplayDataset"]
+
+_data = import_torch().utils.data
+
+
+class ReplayDataset(_data.IterableDataset):  # type: ignore[misc, name-defined]
+    """Yields whole batches of tensors, so give its DataLoader `batch_size=None`.
+
+    The other arguments go to `Table.batches`, or to `ReplayBuffer.sample`. Workers need a table
+    from `connect`. A `seed` gives each worker a series of its own, which every new iterator repeats.
+    """
+
+    def __init__(
+        self, source: Table | ReplayBuffer, *arguments: Any, seed: int | None = None, **options: Any
+    ) -> None:
+        if not isinstance(source, Table | ReplayBuffer):
+            raise InvalidRequest(f"A ReplayDataset reads a Table or a ReplayBuffer, not {quoted(source)}.")
+        self._source = source
+        self._arguments = arguments
+        self._options = options
+        self._seed = None if seed is None else limits.check_int("seed", seed, 0, 2**128 - 1)
+
+    def __iter__(self) -> Iterator[Batch | Transitions]:
+        seeds = self._seeds()
+        if isinstance(self._source, ReplayBuffer):
+            for seed in seeds:
+                yield self._source.sample(*self._arguments, seed=seed, **self._options).torch()
+        else:
+            with self._source.batches(*self._arguments, seed=next(seeds), **self._options) as batches:
+                for batch in batches:
+                    yield batch.torch()
+
+    def _seeds(self) -> Iterator[int | None]:
+        if self._seed is None:
+            return itertools.repeat(None)
+        worker = _data.get_worker_info()
+        rng = np.random.default_rng([worker.id if worker else 0, self._seed])
+        return (int(rng.integers(2**63)) for _ in itertools.count())
