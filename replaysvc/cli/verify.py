@@ -18,7 +18,7 @@ def run(arguments: argparse.Namespace) -> int:
         for problem in report.problems:
             print(f"  DAMAGED in {report.path}: {problem}")
         if report.set_aside_earlier:
-            print(f"  {report.set_aside_earlier} files were set aside earlier, in {report.path}/damaged")
+            print(f"  Set aside earlier, in {report.path}/damaged: {report.set_aside_earlier}")
     problems = sum(len(report.problems) for report in reports)
-    print(f"Found {problems} damaged files." if problems else "No damage found.")
+    print(f"Damaged files: {problems}." if problems else "No damage found.")
     return 1 if problems else 0

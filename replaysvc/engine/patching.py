@@ -9,7 +9,7 @@ from replaysvc.codec import Bytes
 from replaysvc.engine.state import TableState, logger
 from replaysvc.engine.upkeep import Upkeep
 from replaysvc.errors import ReplayError
-from replaysvc.schema import Array
+from replaysvc.schema import Array, Schema
 from replaysvc.storage import chunk_file, journal
 from replaysvc.storage.block import Block
 from replaysvc.storage.chunk import Chunk, ChunkDamage, OpenBlocks
@@ -133,11 +133,12 @@ class Patching:
 
     def _sync(self, chunk: Chunk) -> None:
         state = self._state
+        self._upkeep.mend_log()
         try:
             with chunk.lock:
                 if (patch := chunk.patch) and not chunk.dropped:
                     try:
-                        patch.index()
+                        patch.check()
                     except (Damage, OSError) as error:
                         raise chunk.blame(error) from None
                     patch.sync()
@@ -183,18 +184,20 @@ class Patching:
         try:
             loaded = chunk_file.load(self._state.directory, chunk.name)
             index = patch.index()
-            return [self._patched(block, patch, index) for block in loaded.file.blocks(loaded.marks)]
+            blocks = loaded.file.blocks(loaded.marks)
+            return [patched(block, patch, index, self._state.schema) for block in blocks]
         except (Damage, OSError) as error:
             raise chunk.blame(error) from None
 
-    def _patched(self, block: Block, patch: Patch, index: Array) -> Block:
-        parts = []
-        for column, part in zip(self._state.schema.columns, block.parts, strict=True):
-            pieces: list[Bytes] = [
-                codec.cut(run.data, column, run.skip, run.take)
-                if run
-                else codec.cut(part, column, low - block.start, high - low)
-                for low, high, run in patch.overlay(index, column.index, block.start, block.stop)
-            ]
-            parts.append(codec.join(pieces, column, quick=True))
-        return block._replace(parts=tuple(parts))
+
+def patched(block: Block, patch: Patch, index: Array, schema: Schema) -> Block:
+    parts = []
+    for column, part in zip(schema.columns, block.parts, strict=True):
+        pieces: list[Bytes] = [
+            codec.cut(run.data, column, run.skip, run.take)
+            if run
+            else codec.cut(part, column, low - block.start, high - low)
+            for low, high, run in patch.overlay(index, column.index, block.start, block.stop)
+        ]
+        parts.append(codec.join(pieces, column, quick=True))
+    return block._replace(parts=tuple(parts))

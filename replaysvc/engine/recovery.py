@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import os
+from bisect import bisect_right
 
 import numpy as np
 
@@ -24,6 +25,7 @@ def recover(found: Survey, resources: Resources) -> TableState:
         **{f.name: saved[f.name] for f in dataclasses.fields(Counters) if f.name in saved}
     )
     state.counters.damaged_files += len(found.damage)
+    state.counters.lost_steps += _count_lost_steps(found)
     _tidy_directory(state, found)
 
     for record in found.log.streams.values():
@@ -50,12 +52,7 @@ def recover(found: Survey, resources: Resources) -> TableState:
     if state.limiter:
         state.limiter.balance = saved.get("balance", 0.0) + found.log.credit
     if found.meta.settings.reservoir:
-        threshold = saved.get("threshold")
-        contents.choose_long_term(
-            found.meta.settings.reservoir, found.meta.id, NO_THRESHOLD if threshold is None else threshold
-        )
-        assert contents.reservoir is not None
-        contents.splices_offered = max(saved.get("splices_offered", 0), len(contents.reservoir))
+        _restore_reservoir(state, found.log)
     else:
         for stream in contents.streams.values():
             contents.drop_unheld(stream, 0, stream.first)
@@ -71,19 +68,61 @@ def _tidy_directory(state: TableState, found: Survey) -> None:
     directory = found.directory
     for damage in found.damage:
         logger.error("%s: damaged file set aside: %s", state.label, damage)
+    # A kill may have come between a chunk's rename and its sync. The old generation must outlast that.
+    directory.sync()
     for name in found.leftovers:
         directory.remove(name)
+    if found.leftovers:
+        directory.sync()
+    directory.condemn(found.set_aside)
+    if found.log.damage:
+        directory.condemn([log.NAME], keep_original=True)
     try:
-        if found.log.damage:
-            directory.set_aside(log.NAME, keep_original=True)
-        for name in found.set_aside:
-            directory.set_aside(name)
+        directory.set_aside_condemned()
         if not found.meta_file_is_current:
             meta.write(directory, state.meta)
     except OSError as error:
-        logger.error("%s: could not set damaged files aside: %s", state.label, error)
-    # A kill may have come between a chunk's rename and the sync that makes it durable.
-    directory.sync()
+        logger.error("%s: could not set damaged files aside yet: %s", state.label, error)
+
+
+def _count_lost_steps(found: Survey) -> int:
+    """A damaged chunk cannot say where it stops, so go by what follows it."""
+    if not found.lost or found.meta is None or found.meta.schema is None:
+        return 0
+    settings, lost = found.meta.settings, 0
+    grid = settings.grid(found.meta.schema)
+    starts = sorted(name[:3] for name in [*found.lost, *(whole.chunk.name for whole in found.chunks)])
+    for name in found.lost:
+        record = found.log.streams.get(name.stream)
+        following = starts[bisect_right(starts, name[:3]) :][:1]
+        if following and following[0][0] == name.stream:
+            stop = following[0][2]
+        else:
+            logged = found.log.blocks.get(name._replace(generation=0))
+            stop = max(record.next if record else 0, logged[-1].stop if logged else 0)
+        first = record.first if record and not settings.reservoir else 0
+        lost += max(0, min(stop, grid.chunk_span(name.start)[1]) - max(name.start, first))
+    return lost
+
+
+def _restore_reservoir(state: TableState, replayed: journal.Replayed) -> None:
+    contents, settings = state.contents, state.meta.settings.reservoir
+    assert settings is not None
+    threshold = replayed.state.get("threshold")
+    logged = replayed.meta.settings.reservoir if replayed.meta else settings
+    # A crash in the middle of `configure` leaves a threshold on the keys of the old settings.
+    if (
+        threshold is None
+        or logged is None
+        or (logged.splice, logged.seed) != (settings.splice, settings.seed)
+    ):
+        threshold = NO_THRESHOLD
+    contents.choose_long_term(settings, state.meta.id, threshold)
+    assert contents.reservoir is not None
+    since = sum(
+        new.stop // settings.splice - new.start // settings.splice for new in replayed.steps_after_state
+    )
+    contents.splices_offered = max(replayed.state.get("splices_offered", 0) + since, len(contents.reservoir))
 
 
 def _restore_stream(state: TableState, chunks: list[Found]) -> None:

@@ -37,6 +37,8 @@ class Resources:
     def check_room(self, size: int) -> None:
         """Refuse new data early enough that what was accepted can still be sealed and logged."""
         free, total = self.fs.space(self.path)
+        if not total:  # some network and FUSE file systems report no size
+            return
         reserve = min(_MAX_RESERVE, total // 10) if self._reserve is None else self._reserve
         reserve += sum(contents.open_bytes for contents in self.contents)
         if free - size < reserve:

@@ -1,11 +1,12 @@
 """A table's file work: sync the log, seal chunks, delete what was evicted, renew the log."""
 
+import contextlib
 import threading
 import time
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any, NamedTuple
 
+from replaysvc import tokens
 from replaysvc.engine.snapshot import snapshot
 from replaysvc.engine.state import TableState, logger
 from replaysvc.storage import chunk_file, journal
@@ -13,6 +14,8 @@ from replaysvc.storage.block import Block, merge
 from replaysvc.storage.chunk import Chunk, OpenBlocks
 from replaysvc.storage.chunk_file import ChunkFile
 from replaysvc.storage.directory import ChunkName
+from replaysvc.storage.format import Damage
+from replaysvc.storage.records import Entry
 
 _TICK_SECONDS = 0.25
 _IDLE_LOG_SLACK = 32 << 10
@@ -58,7 +61,11 @@ class Upkeep:
             self._state.work_due.clear()
             if log.appended != appended:
                 appended, quiet_since = log.appended, time.monotonic()
-            self.try_pass(settle=time.monotonic() - quiet_since > 1)
+            try:
+                self.try_pass(settle=time.monotonic() - quiet_since > 1)
+            except Exception:  # out of memory, say: without this thread, nothing would be synced again
+                logger.exception("%s: upkeep failed, will keep trying", self._state.label)
+                time.sleep(1)
             if self._failure:
                 time.sleep(_TICK_SECONDS)
 
@@ -100,8 +107,19 @@ class Upkeep:
             self._rewrite_log()
 
     def _rewrite_log(self, *, clean: bool = False) -> None:
-        self._state.wants_snapshot = False
-        self._state.log.rewrite(partial(snapshot, self._state, clean=clean))
+        state = self._state
+
+        def entries() -> list[Entry]:
+            # The new log forgets damaged chunks. What was left of one would then pass for whole.
+            state.directory.set_aside_condemned()
+            state.wants_snapshot = False
+            return snapshot(state, clean=clean)
+
+        try:
+            state.log.rewrite(entries)
+        except OSError:
+            state.wants_snapshot = True
+            raise
 
     def mend_log(self) -> None:
         if self._state.log.broken:
@@ -126,6 +144,12 @@ class Upkeep:
 
     def sync(self) -> None:
         """Make every logged change durable, or raise."""
+        try:
+            self._state.log.check()
+        except Damage as damage:
+            logger.error("%s: damaged file is rewritten from memory: %s", self._state.label, damage)
+            with self._state.mutex:
+                self._state.counters.damaged_files += 1
         self.mend_log()
         with self._state.mutex:
             self.log_changes()
@@ -202,13 +226,21 @@ class Upkeep:
         try:
             state.directory.sync()
         except OSError:
-            state.directory.remove(file.name)  # or a restart would prefer it to what is patched from now on
+            # A restart may find the new generation even so, and would prefer it to later patching.
+            if name != chunk.name and (patch := chunk.patch):
+                patch.broken = True
+            with contextlib.suppress(OSError):
+                state.directory.remove(file.name)
             raise
         with state.mutex:
             if replaced := adopt(file):
                 self._retired.append(Retired(state.pins.now(), name.stream, replaced))
             state.contents.recount(chunk)
-            state.log.append([journal.files_entry(added=[file.name])])
+            try:
+                state.log.append([journal.files_entry(added=[file.name])])
+            except OSError:
+                state.wants_snapshot = True  # the log must name the file, or its loss would go unnoticed
+                raise
 
     # Deleting
 
@@ -244,7 +276,8 @@ class Upkeep:
             chunk.name.stream for chunk in contents.dropped
         }
         busy |= {stream.number for stream in contents.unlogged}
-        contents.forget([s for s in contents.emptied if s.closed and not s.chunks and s.number not in busy])
+        done = [s for s in contents.emptied if s.closed and not s.chunks and s.number not in busy]
+        contents.forget([stream for stream in done if not tokens.is_imported(stream.token)])
         contents.emptied = {stream for stream in contents.emptied if stream.number in busy}
 
     def _close_abandoned_streams(self) -> None:

@@ -55,6 +55,9 @@ def _verify_table(directory: Directory) -> TableReport:
     except StorageError as error:
         report.problems.append(str(error))
         return report
+    except OSError as error:
+        report.problems.append(f"a file cannot be read: {error}")
+        return report
     report.name = found.meta.name if found.meta else None
     report.problems += map(str, found.damage)
     for chunk in found.chunks:

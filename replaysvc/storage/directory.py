@@ -4,11 +4,12 @@ import contextlib
 import re
 import threading
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from replaysvc.codec import Bytes
 from replaysvc.storage.filesystem import File, FileSystem
+from replaysvc.storage.format import Damage
 
 DAMAGED = "damaged"
 TEMPORARY = ".tmp"
@@ -65,6 +66,8 @@ class Directory:
         self.fs = open_files.fs
         self._open_files = open_files
         self._read_only = read_only
+        self._condemned: dict[str, bool] = {}  # name: whether the original stays
+        self._condemned_lock = threading.Lock()  # no lock of the table is taken under it
 
     def names(self) -> list[str]:
         return self.fs.list(self.path)
@@ -76,6 +79,14 @@ class Directory:
     def open_once(self, name: str) -> File:
         """For reading a file that is not worth keeping open."""
         return self.fs.open(f"{self.path}/{name}")
+
+    def check_size(self, name: str, at_least: int) -> None:
+        """Writes and syncs succeed on an open file that was deleted or cut, so look it up by name."""
+        try:
+            if self.fs.size(f"{self.path}/{name}") < at_least:
+                raise Damage(name, "is cut short")
+        except FileNotFoundError:
+            raise Damage(name, "is missing") from None
 
     def create(self, name: str) -> File:
         self._open_files.forget(self.path, name)
@@ -105,10 +116,21 @@ class Directory:
     def sync(self) -> None:
         self.fs.sync_directory(self.path)
 
-    def set_aside(self, name: str, *, keep_original: bool = False) -> None:
-        """Move or copy a file, if it exists, into the folder of damaged files."""
+    def condemn(self, names: Iterable[str], *, keep_original: bool = False) -> None:
+        """Note files that belong in the folder of damaged files. It touches no disk."""
+        self._condemned.update(dict.fromkeys(names, keep_original))
+
+    def set_aside_condemned(self) -> None:
+        """Move or copy those that exist. What fails stays condemned, for the next call."""
+        with self._condemned_lock:
+            for name, keep_original in list(self._condemned.items()):
+                self._set_aside(name, keep_original)
+                del self._condemned[name]
+
+    def _set_aside(self, name: str, keep_original: bool) -> None:
         folder = f"{self.path}/{DAMAGED}"
         self.fs.make_directory(folder)
+        self.sync()
         taken = set(self.fs.list(folder))
         target, copies = name, 0
         while target in taken:
@@ -121,6 +143,7 @@ class Directory:
             else:
                 self.rename(name, f"{DAMAGED}/{target}")
         self.fs.sync_directory(folder)
+        self.sync()
 
     def close(self) -> None:
         self._open_files.forget(self.path)

@@ -67,6 +67,9 @@ class FileSystem:
     def list(self, directory: str) -> list[str]:
         return sorted(os.listdir(directory))
 
+    def size(self, path: str) -> int:
+        return os.stat(path).st_size
+
     def is_directory(self, path: str) -> bool:
         return os.path.isdir(path)
 

@@ -10,6 +10,7 @@ from replaysvc.errors import StorageError
 
 VERSION = 1
 META, LOG, CHUNK, PATCH = b"RSVCMETA", b"RSVC_LOG", b"RSVCCHNK", b"RSVCPTCH"
+IMPORTS = b"RSVCIMPT"
 _PREAMBLE = struct.Struct("<8sI")
 _CRC = struct.Struct("<I")
 PREAMBLE_BYTES = _PREAMBLE.size + _CRC.size

@@ -99,6 +99,7 @@ class Replayed:
     blocks: dict[ChunkName, list[Block]] = field(default_factory=dict)
     priorities: list[NewSteps | Priorities | PriorityPages] = field(default_factory=list)
     credit: float = 0.0  # that the limiter earned after `state` was written
+    steps_after_state: list[NewSteps] = field(default_factory=list)
     ends_with_state: bool = False
     damage: Damage | None = None
 
@@ -110,14 +111,14 @@ class Replayed:
         elif kind == _META:
             self.meta = TableMeta.from_bytes(payload, log.NAME)
         elif kind == _STATE:
-            self.state, self.credit = dict(json.loads(payload)), 0.0
+            self.state, self.credit, self.steps_after_state = _parse_state(payload), 0.0, []
         elif kind == _STREAMS:
-            self.streams.update((row[0], StreamRecord(*row)) for row in json.loads(payload))
+            self.streams.update({record.number: record for record in map(_parse_stream, json.loads(payload))})
         elif kind == _FILES:
             added, removed = json.loads(payload)
+            names = [ChunkName.parse(name) for name in added if name.endswith(".chunk")]
             self.files.update(added)
             self.files.difference_update(removed)
-            names = [ChunkName.parse(name) for name in added if name.endswith(".chunk")]
             self.ever_sealed.update(name._replace(generation=0) for name in names if name)
         elif kind == _PRIORITIES:
             count = len(payload) // 16
@@ -148,7 +149,24 @@ class Replayed:
         block = Block(start, stop, tuple(parts), payload[:marks_end])
         self.blocks.setdefault(ChunkName(stream, tag, chunk_start, 0), []).append(block)
         self.priorities.append(NewSteps(stream, start, stop, priority))
+        self.steps_after_state.append(NewSteps(stream, start, stop, priority))
         self.credit += credit
+
+
+def _parse_state(payload: bytes) -> dict[str, Any]:
+    state = dict(json.loads(payload))
+    if not all(isinstance(value, int | float | None) for value in state.values()):
+        raise ValueError("a counter is not a number")
+    return state
+
+
+def _parse_stream(row: list[Any]) -> StreamRecord:
+    record = StreamRecord(*row)
+    bytes.fromhex(record.token)
+    whole = all(isinstance(number, int) for number in (record.number, record.first, record.next))
+    if not (whole and 0 <= record.number < 1 << 31 and 0 <= record.first <= record.next):
+        raise ValueError("a stream's numbers are out of range")
+    return record
 
 
 def replay(directory: Directory) -> Replayed:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from replaysvc.storage import format, records
 from replaysvc.storage.directory import TEMPORARY, Directory
 from replaysvc.storage.filesystem import File
+from replaysvc.storage.format import Damage
 from replaysvc.storage.records import Entry
 
 NAME = "log"
@@ -21,7 +22,7 @@ class Log:
     its first rewrite and after a failed fsync, when the kernel may have dropped its pages
     and a second fsync would lie. Only a rewrite from memory mends it.
 
-    Callers of `append` hold `mutex`. `sync` and `rewrite` are called without it.
+    Callers of `append` hold `mutex`. `check`, `sync` and `rewrite` are called without it.
     """
 
     def __init__(self, directory: Directory, mutex: threading.RLock) -> None:
@@ -44,8 +45,17 @@ class Log:
         return self._file is None
 
     def append(self, entries: Sequence[Entry]) -> None:
-        """Hand records to the kernel. After a failed write, the next one overwrites what it left."""
-        self.size = records.append(self._usable_file(), self.size, entries)
+        """Hand records to the kernel: all of them, or none."""
+        file = self._usable_file()
+        try:
+            self.size = records.append(file, self.size, entries)
+        except OSError as error:
+            # A short write can leave whole records, which must never come to follow newer ones.
+            try:
+                file.truncate(self.size)
+            except OSError:
+                self.invalidate(error)
+            raise
         self.appended += 1
         self.records_since_snapshot += len(entries)
         if self._during_rewrite is not None:
@@ -55,6 +65,18 @@ class Log:
         """Declare that the file no longer matches the table, so that it is rewritten before use."""
         self._failure, self._file = failure, None
         self.appended += 1
+
+    def check(self) -> None:
+        """Raise Damage, once, if the file was deleted or cut while in use. The log is then broken."""
+        with self._sync_lock:
+            try:
+                if not self.broken:
+                    self._directory.check_size(NAME, self.size)
+            except Damage as damage:
+                with self._mutex:
+                    self._directory.condemn([NAME], keep_original=True)
+                    self.invalidate(OSError(errno.EIO, str(damage)))
+                raise
 
     def _usable_file(self) -> File:
         if self._file is None:

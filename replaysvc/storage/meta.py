@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from replaysvc.errors import ReplayError
 from replaysvc.schema import Schema
 from replaysvc.settings import TableSettings
-from replaysvc.storage import format
+from replaysvc.storage import small_file
 from replaysvc.storage.directory import Directory
 from replaysvc.storage.format import Damage
 
-NAME = "meta"
+NAME = small_file.META
 
 
 @dataclass(frozen=True)
@@ -42,15 +42,8 @@ class TableMeta:
 
 
 def write(directory: Directory, meta: TableMeta) -> None:
-    directory.write_whole(NAME, [format.preamble(format.META), format.with_checksum(meta.to_bytes())])
-    directory.sync()
+    small_file.write(directory, NAME, meta.to_bytes())
 
 
 def load(directory: Directory) -> TableMeta:
-    file = directory.open_once(NAME)
-    data = file.read(0, file.size())
-    format.check_preamble(data, format.META, NAME)
-    text = format.without_checksum(data[format.PREAMBLE_BYTES :])
-    if text is None:
-        raise Damage(NAME, "fails its checksum")
-    return TableMeta.from_bytes(text, NAME)
+    return TableMeta.from_bytes(small_file.read(directory, NAME), NAME)

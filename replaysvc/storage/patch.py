@@ -15,15 +15,18 @@ from typing import NamedTuple
 
 import numpy as np
 
+from replaysvc import limits
 from replaysvc.codec import Bytes, Run
 from replaysvc.schema import Array
 from replaysvc.storage import format, records
 from replaysvc.storage.directory import Directory
+from replaysvc.storage.filesystem import File
 from replaysvc.storage.format import Damage
 
 # A record's label has one of these for each part: start, stop, column, size, CRC.
 _PART = struct.Struct("<QQIII")
 _START, _STOP, _COLUMN = 0, 1, 2  # a row of the index is those five and the part's offset
+_COPY_BYTES = 4 << 20
 
 
 class Rewrite(NamedTuple):
@@ -35,16 +38,27 @@ class Rewrite(NamedTuple):
 class Patch:
     """Callers of `append` and `sync` hold the chunk's lock. Readers need none."""
 
-    __slots__ = ("_directory", "_index", "_load_lock", "_torn", "broken", "durable", "name", "size")
+    __slots__ = (
+        "_directory",
+        "_doubtful",
+        "_index",
+        "_load_lock",
+        "_torn",
+        "broken",
+        "durable",
+        "name",
+        "size",
+    )
 
     def __init__(self, directory: Directory, name: str, size: int, *, durable: bool) -> None:
         self._directory = directory
         self.name = name
         self.size = size
         self.durable = durable  # the file and its header are known to have been synced
-        self.broken = False  # an fsync failed, so only folding can make its rows durable
+        self.broken = False  # after a failed fsync, only folding can make its rows durable
         self._index: Array | None = None  # read on first use, to keep restarts short
         self._torn = False
+        self._doubtful = range(0)  # the bytes that an earlier process wrote and never saw synced
         self._load_lock = threading.Lock()
 
     @classmethod
@@ -72,24 +86,23 @@ class Patch:
         rows: list[tuple[int, ...]] = []
         offset = records.HEADER_BYTES
         while record := records.read_at(file, offset, size):
-            if len(record.label) % _PART.size or (offset >= committed and record.payload(file) is None):
+            if not _fits(record) or (offset >= committed and record.payload(file) is None):
                 break
             rows += _index_rows(record.label, record.offset)
             offset = record.offset + record.size
         if offset < committed:
             raise Damage(self.name, f"is damaged or cut short at byte {offset}")
         self.size, self._torn = offset, offset < size
-        return np.array(rows, np.uint64).astype(np.int64).reshape(-1, 6)
+        self._doubtful = range(committed if self.durable else 0, offset)
+        return np.array(rows, np.int64).reshape(-1, 6)
 
     def append(self, rewrites: Sequence[Rewrite]) -> None:
         index = self.index()
-        if self.broken:
-            raise OSError(errno.EIO, "an earlier fsync failed")
-        file = self._directory.open(self.name, writable=True)
+        file = self._writable_file()
         if self._torn:
             # Whole records can survive beyond a torn one, and must never come to follow newer ones.
             file.truncate(self.size)
-            file.sync()
+            self._fsync(file)
         entries, rows, end = [], [], self.size
         for start, stop, parts in rewrites:
             label = b"".join(_PART.pack(start, stop, col, len(part), zlib.crc32(part)) for col, part in parts)
@@ -102,13 +115,28 @@ class Patch:
         self._index = np.concatenate((index, np.array(rows, np.int64)))
 
     def sync(self) -> None:
+        self.index()
+        file = self._writable_file()
+        # If that process's fsync failed, the kernel holds these pages as clean, and would skip them.
+        for offset in self._doubtful[::_COPY_BYTES]:
+            file.write(offset, [file.read(offset, min(_COPY_BYTES, self._doubtful.stop - offset))])
+        self._doubtful = range(0)
+        self._fsync(file)
+        records.mark_committed(file, self.size)
+
+    def check(self) -> None:
+        """Raise Damage unless its records can be listed and the file is still in its place."""
+        self.index()
+        self._directory.check_size(self.name, self.size)
+
+    def _writable_file(self) -> File:
         if self.broken:
             raise OSError(errno.EIO, "an earlier fsync failed")
-        self.index()
-        file = self._directory.open(self.name, writable=True)
+        return self._directory.open(self.name, writable=True)
+
+    def _fsync(self, file: File) -> None:
         try:
             file.sync()
-            records.mark_committed(file, self.size)
         except OSError:
             self.broken = True
             raise
@@ -140,6 +168,14 @@ class Patch:
         if len(data) != size or zlib.crc32(data) != checksum:
             raise Damage(self.name, f"fails its checksum between bytes {offset} and {offset + size}")
         return data
+
+
+def _fits(record: records.Record) -> bool:
+    if len(record.label) % _PART.size:
+        return False
+    parts = list(_PART.iter_unpack(record.label))
+    in_range = all(start < stop <= limits.STREAM_STEPS for start, stop, *_ in parts)
+    return in_range and sum(size for *_, size, _ in parts) == record.size
 
 
 def _index_rows(label: bytes, offset: int) -> list[tuple[int, ...]]:

@@ -1,5 +1,7 @@
 """Reads a table's directory without changing it, and works out what is whole."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -8,7 +10,7 @@ from replaysvc import limits
 from replaysvc.errors import ReplayError
 from replaysvc.schema import Array, Schema
 from replaysvc.settings import TableSettings
-from replaysvc.storage import chunk_file, format, journal, log, meta, records
+from replaysvc.storage import chunk_file, format, journal, log, meta, records, small_file
 from replaysvc.storage.block import MARK, Block
 from replaysvc.storage.chunk import LOST_FILE, Chunk, OpenBlocks
 from replaysvc.storage.chunk_file import Loaded
@@ -34,6 +36,7 @@ class Survey:
     meta_file_is_current: bool = False
     chunks: list[Found] = field(default_factory=list)  # in order of stream and position
     damage: list[Damage] = field(default_factory=list)
+    lost: list[ChunkName] = field(default_factory=list)  # the chunks that the damage cost
     set_aside: list[str] = field(default_factory=list)  # damaged files, and those that depend on them
     leftovers: list[str] = field(default_factory=list)  # what a crash left half made or half deleted
 
@@ -45,6 +48,9 @@ def survey(directory: Directory) -> Survey:
         found.damage.append(found.log.damage)
     _choose_meta(found)
     present = set(directory.names())
+    if small_file.IMPORTS in present:
+        with _setting_aside_if_damaged(found, small_file.IMPORTS):
+            small_file.read(directory, small_file.IMPORTS)
     found.leftovers += sorted(name for name in present if name.endswith(TEMPORARY))
     generations: dict[ChunkName, set[ChunkName]] = {name: {name} for name in found.log.blocks}
     for name in filter(None, map(ChunkName.parse, present | found.log.files)):
@@ -58,20 +64,32 @@ def survey(directory: Directory) -> Survey:
             found.leftovers += [name for name in files if name in present]
         except Damage as damage:
             found.damage.append(damage)
+            found.lost.append(newest)
             files += [newest.file("chunk"), newest.file("patch")]
             found.set_aside += [name for name in files if name in present]
     return found
 
 
-def _choose_meta(found: Survey) -> None:
-    from_file = None
+@contextmanager
+def _setting_aside_if_damaged(found: Survey, name: str) -> Iterator[None]:
     try:
-        from_file = meta.load(found.directory)
+        yield
     except FileNotFoundError:
-        found.damage.append(Damage(meta.NAME, "is missing"))
+        found.damage.append(Damage(name, "is missing"))
+    except OSError as error:
+        if error.errno not in LOST_FILE:
+            raise
+        found.damage.append(Damage(name, f"cannot be read: {error.strerror}"))
+        found.set_aside.append(name)
     except Damage as damage:
         found.damage.append(damage)
-        found.set_aside.append(meta.NAME)
+        found.set_aside.append(name)
+
+
+def _choose_meta(found: Survey) -> None:
+    from_file = None
+    with _setting_aside_if_damaged(found, meta.NAME):
+        from_file = meta.load(found.directory)
     copies = [copy for copy in (from_file, found.log.meta) if copy]
     found.meta = max(copies, key=lambda copy: copy.revision, default=None)
     found.meta_file_is_current = from_file is not None and found.meta is from_file
@@ -159,7 +177,8 @@ def _from_log(found: Survey, name: ChunkName, *, patched: bool) -> list[Found]:
             groups.append([block])
     schema = found.meta.schema if found.meta else None
     if groups and (schema is None or any(len(b.parts) != len(schema.columns) for g in groups for b in g)):
-        raise Damage(log.NAME, "holds steps whose fields are unknown")
+        found.log.damage = Damage(log.NAME, "holds steps whose fields are unknown")
+        raise found.log.damage
     if patched:  # a piece under another name would lose its patch
         groups = [group for group in groups if group[0].start == name.start]
     return [
