@@ -1,0 +1,286 @@
+"""A stand-in for DreamerV3's `embodied.replay.Replay`. It needs neither that package nor JAX."""
+
+import collections
+import hashlib
+import itertools
+import math
+import os
+import threading
+import uuid
+import warnings
+import weakref
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any, Self
+
+import replaysvc
+from replaysvc import (
+    TLS,
+    Closed,
+    InvalidRequest,
+    SchemaError,
+    SettingsError,
+    StorageError,
+    StorageFull,
+    Table,
+    Uniform,
+    Writer,
+    limits,
+)
+from replaysvc.client.lifetime import EXIT_SECONDS
+from replaysvc.credentials import FilePath
+from replaysvc.dreamer_selectors import honoured
+from replaysvc.dreamer_table import Home, Wanted, patiently
+from replaysvc.errors import quoted
+from replaysvc.schema import Array
+from replaysvc.settings import TableSettings
+
+__all__ = ["Replay"]
+
+_LATENTS = ("enc/", "dyn/", "dec/")
+_MODES = ("train", "report", "eval")
+_OWN_TABLE = "replay"  # in a directory, whose path must be free to change
+
+
+class Replay:
+    """Windows of `length` steps, on the server at `address` or else in `directory`. It is thread-safe.
+
+    `capacity` and `len()` count windows. `latent_context=K` reads the latents for a window's
+    first K steps only. `mutable` names the fields that `update` may rewrite. `save` always
+    waits, whatever `save_wait` says. `token` and `tls` are those of `replaysvc.connect`.
+    """
+
+    def __init__(
+        self,
+        length: int,
+        capacity: int | None = None,
+        directory: Any = None,
+        chunksize: int = 1024,
+        online: bool = False,
+        selector: Any = None,
+        save_wait: bool = False,
+        name: str = "unnamed",
+        seed: int = 0,
+        *,
+        address: str | None = None,
+        table: str | None = None,
+        latent_context: int | None = None,
+        mutable: Iterable[str] = _LATENTS,
+        token: str | None = None,
+        tls: TLS | FilePath | bool | None = None,
+    ) -> None:
+        self.length = limits.check_int("length", length, 1, limits.BATCH_STEPS, SettingsError)
+        self.capacity = (
+            limits.check_int("capacity", capacity, 1, limits.CAPACITY, SettingsError) if capacity else None
+        )
+        self.directory = directory
+        self.chunksize = chunksize
+        self.online = online
+        self.save_wait = save_wait
+        self.name = name
+        self._seed = limits.check_int("seed", seed, 0, 2**64 - 1, SettingsError)
+        self._context = (
+            self.length
+            if latent_context is None
+            else limits.check_int("latent_context", latent_context, 0, self.length, SettingsError)
+        )
+        wanted = self._wanted(selector, mutable, named=table is not None)
+        if address is not None and not isinstance(address, str):
+            raise SettingsError(f"address must be that of one server, not {quoted(address)}.")
+
+        path = self._path = _as_path(directory)
+        scratch = None
+        if address is not None:
+            if table is None and path is None:
+                table = scratch = f"temporary-{uuid.uuid4().hex}"
+            home = Home(replaysvc.connect(address, token=token, tls=tls))
+        elif path is None:
+            home = Home.temporary()
+        elif "://" in path:
+            raise SettingsError(f"{quoted(path)} is not a local directory. Pass address= to use a server.")
+        else:
+            home = Home.in_directory(path)
+        if table is None:
+            table = _table_name(path) if address and path else _OWN_TABLE
+        self._leave = weakref.finalize(self, home.leave, scratch)
+        try:
+            self._windows = home.table(table, wanted)
+        except BaseException:
+            self._leave()
+            raise
+
+        self._writers: dict[int | str, Writer] = {}
+        self._latent_fields: list[str] | None = None
+        # A series for each mode, since the threads that draw them run in no fixed order.
+        self._batch_numbers = {mode: itertools.count(_MODES.index(mode), len(_MODES)) for mode in _MODES}
+        self._counts: collections.Counter[str] = collections.Counter()
+        self._counts_lock = threading.Lock()
+
+    def _wanted(self, selector: Any, mutable: Iterable[str], *, named: bool) -> Wanted:
+        """A table that is asked for by name may be a config file's, so there None changes nothing."""
+        checked = TableSettings(1).with_changes(
+            {"chunk_size": self.chunksize, "online": bool(self.online), "mutable": mutable}
+        )
+        settings = {key: getattr(checked, key) for key in ("chunk_size", "online", "mutable")}
+        if selector is not None or not named:
+            settings["selector"] = Uniform() if selector is None else honoured(selector, self.capacity)
+        return Wanted(self.length, self.capacity or (None if named else limits.CAPACITY), settings)
+
+    @property
+    def table(self) -> Table:
+        """The table that holds the steps."""
+        return self._windows.table
+
+    def __len__(self) -> int:
+        return self._windows.count(self.length)
+
+    def add(self, step: Mapping[str, Any], worker: Any = 0) -> None:
+        """Copy a step to the end of its worker's stream, but for the keys under `log/`."""
+        self._check_open()
+        if isinstance(step, Mapping):  # the writer refuses anything else
+            step = {k: v for k, v in step.items() if k != "stepid" and not str(k).startswith("log/")}
+        if self._windows.add(self._writers, worker, step) >= self.length:
+            self._count("inserts", 1)
+
+    def sample(self, batch: int, mode: str = "train") -> dict[str, Array]:
+        """`batch` windows of every field, and their `stepid`. Waits for data and for the server."""
+        self._check_open()
+        if mode not in _MODES:
+            raise InvalidRequest(f"mode must be 'train', 'report' or 'eval', not {quoted(mode)}.")
+        seed = self._seed << 64 | next(self._batch_numbers[mode])
+        try:
+            data = patiently(lambda: self._draw(batch, mode, seed))
+        except Closed:
+            # DreamerV3 never stops its prefetch threads, and takes an error in one for a crash.
+            if threading.current_thread().daemon and not threading.main_thread().is_alive():
+                threading.Event().wait()
+            raise
+        if mode == "train":
+            self._count("samples", len(data["stepid"]))
+        return data
+
+    def _draw(self, batch: int, mode: str, seed: int) -> dict[str, Array]:
+        self._windows.publish()
+        short = self._context < self.length
+        context, keys = (self._context, self._latents()) if short else (0, [])
+        windows = self.table.sample(
+            batch, self.length - context, 1, context, mode=mode, seed=seed, mark_first=True, context_keys=keys
+        )
+        return {**windows, "stepid": windows.step_ids}
+
+    def _latents(self) -> list[str]:
+        if self._latent_fields is None:
+            if not self.table.fields:
+                self.table.sample(1, 1, mode="eval")  # waits for the step that fixes them
+            self._latent_fields = [name for name in self.table.fields if name.startswith(_LATENTS)]
+        return self._latent_fields
+
+    def update(self, data: Mapping[str, Any]) -> None:
+        """Give the steps of `stepid` the other entries: mutable fields, and `priority`."""
+        self._check_open()
+        if not isinstance(data, Mapping) or "stepid" not in data:
+            raise SchemaError("An update must be a mapping with the 'stepid' of a batch.")
+        values = dict(data)
+        ids, priorities = values.pop("stepid"), values.pop("priority", None)
+        if values or priorities is not None:
+            patiently(lambda: self.table.update(ids, values or None, priorities))
+        self._count("updates", math.prod(getattr(ids, "shape", ())[:-1]))
+
+    def _count(self, what: str, amount: int) -> None:
+        with self._counts_lock:
+            self._counts[what] += amount
+
+    def stats(self) -> dict[str, float]:
+        """DreamerV3's figures, and `disk_gb`. The counts are those since the last call."""
+        self._check_open()
+        patiently(self._windows.refresh)
+        stats = patiently(self.table.stats)
+        with self._counts_lock:
+            counts, self._counts = self._counts, collections.Counter()
+        inserts, samples = counts["inserts"], counts["samples"]
+        return {
+            "items": len(self),
+            "chunks": stats["chunks"],
+            "streams": stats["streams"],
+            "ram_gb": stats["cache_bytes"] / 2**30,
+            "disk_gb": stats["disk_bytes"] / 2**30,
+            "inserts": inserts,
+            "samples": samples,
+            "updates": counts["updates"],
+            "replay_ratio": self.length * samples / inserts if inserts else math.nan,
+        }
+
+    def save(self) -> dict[str, Any]:
+        """Put every step and update so far on stable storage. The result is for `load`."""
+        self._check_open()
+        for writer in list(self._writers.values()):
+            writer.flush()
+        try:
+            self.table.flush()
+        except StorageFull:
+            raise
+        except StorageError as error:
+            # A crash of the server is reported once, and stale latents are no reason to end a run.
+            # A disk that fails is reported again.
+            warnings.warn(str(error), RuntimeWarning, stacklevel=2)
+            self.table.flush()
+        patiently(self._windows.refresh)
+        return {"table": self.table.name, "items": len(self)}
+
+    def load(self, data: Any = None, directory: Any = None) -> None:
+        """Take in any of DreamerV3's `.npz` chunks in the directory, each step once.
+
+        The table already has all that was ever saved, and what came after stays too.
+        """
+        self._check_open()
+        path = _as_path(directory) or self._path
+        if path and (chunks := list(Path(path).glob("*-*-*-*.npz"))):
+            patiently(lambda: self._import(path, len(chunks)))
+        patiently(self._windows.refresh)
+        if isinstance(data, Mapping) and data.get("items") and not len(self):
+            warnings.warn(
+                f"The checkpoint had {data['items']} windows in table {quoted(data.get('table'))}, but "
+                f"{self.table!r} has none. If the run was moved, pass its old table= or address=.",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+
+    def _import(self, path: str, chunks: int) -> None:
+        from replaysvc.transfer import import_data
+
+        with self._windows.importing(streams=chunks):
+            import_data(path, self.table, format="dreamer")
+
+    def _check_open(self) -> None:
+        if not self._leave.alive and threading.main_thread().is_alive():
+            raise Closed(f"The replay {quoted(self.name)} is closed.")
+
+    def close(self) -> None:
+        """End its streams and let go of the store. The end of the process does the same."""
+        try:
+            if self._leave.alive:
+                self._windows.close_writers(self._writers, EXIT_SECONDS)
+        finally:
+            self._leave()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+def _as_path(directory: Any) -> str | None:
+    """DreamerV3's paths are objects of its own, which may name a bucket."""
+    if not directory:
+        return None
+    path = os.fsdecode(directory) if isinstance(directory, bytes | os.PathLike) else str(directory)
+    return path if "://" in path else os.path.abspath(os.path.expanduser(path))
+
+
+def _table_name(path: str) -> str:
+    """The path itself, or where that makes no name, a hash of it and its end."""
+    if len(path) <= limits.NAME_LENGTH and path.isprintable():
+        return path
+    encoded = os.fsencode(path)
+    return f"{hashlib.sha256(encoded).hexdigest()[:32]}:{encoded[-128:].decode('ascii', 'ignore')}"
