@@ -16,7 +16,7 @@ from replaysvc.client.update import Update
 from replaysvc.client.updater import Updater
 from replaysvc.codec import Bytes
 from replaysvc.errors import NotEnoughData, SchemaError, TableNotFound, Unavailable, quoted
-from replaysvc.schema import Array, Schema
+from replaysvc.schema import Schema
 from replaysvc.v1 import replay_pb2 as pb
 
 T = TypeVar("T")
@@ -54,10 +54,10 @@ class Link:
         self.transport = transport
         self.name = name
         self._description: Description | None = None
-        self._updaters: dict[int, Updater] = {}  # by process
+        self._updaters: dict[tuple[int, Transport], Updater] = {}  # by process and server
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Link, (self.transport, self.name)
+        return type(self), (self.transport, self.name)
 
     def ask(self, method: str, request: Any = None) -> Any:
         return self.transport.ask(method, pb.TableRequest(table=self.name) if request is None else request)
@@ -100,11 +100,11 @@ class Link:
 
     # Write-back
 
-    def _updater(self) -> Updater:
+    def _updater(self, server: Transport) -> Updater:
         self.transport.check_open()
-        if (updater := self._updaters.get(os.getpid())) is None:
-            fresh = Updater(self.transport, self.name)
-            updater = self._updaters.setdefault(os.getpid(), fresh)
+        if (updater := self._updaters.get((os.getpid(), server))) is None:
+            fresh = Updater(server, self.name)
+            updater = self._updaters.setdefault((os.getpid(), server), fresh)
             if updater is fresh:
                 lifetime.track(self.transport, fresh)
             else:
@@ -117,12 +117,12 @@ class Link:
         except SchemaError:
             update.check_values(self.describe())  # its settings may have changed since we asked
 
-    def update(self, update: Update, chosen: Array | None = None) -> None:
-        self._updater().submit(update.pack(self.name, chosen))
+    def update(self, update: Update) -> None:
+        self._updater(self.transport).submit(update.pack(self.name))
 
     def wait_for_updates(self, patience: float | None = None) -> None:
-        if updater := self._updaters.get(os.getpid()):
+        if updater := self._updaters.get((os.getpid(), self.transport)):
             updater.wait_until_applied(self.transport.timeout if patience is None else patience)
 
     def flush(self, timeout: float) -> None:
-        self._updater().flush(timeout)
+        self._updater(self.transport).flush(timeout)

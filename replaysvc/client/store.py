@@ -25,8 +25,9 @@ _UNIFORM = Uniform()
 class Store:
     """A set of tables. Get one from `connect` or `open`, and close it or use it in a `with` block."""
 
-    def __init__(self, transport: Transport) -> None:
+    def __init__(self, transport: Transport, link_type: type[Link] = Link) -> None:
         self._transport = transport
+        self._link_type = link_type
         # One link for each table, so that a sample follows the updates made through any of its handles.
         self._links: dict[str, Link] = {}
 
@@ -35,7 +36,7 @@ class Store:
 
     def _link(self, name: str) -> Link:
         name = limits.check_name("table name", name)
-        return self._links.setdefault(name, Link(self._transport, name))
+        return self._links.setdefault(name, self._link_type(self._transport, name))
 
     def create_table(
         self,
@@ -91,7 +92,7 @@ def connect(
     tls: TLS | FilePath | bool | None = None,
     timeout: float | None = 10.0,
 ) -> Store:
-    """The store of the server at `address`. Nothing is sent until it is first used.
+    """The store of the server at `address`, or of the shards at a list of them. It connects on first use.
 
     `token` defaults to the variable REPLAYSVC_TOKEN. `tls` is True, the path of a CA file, or
     a `TLS`. `timeout` is how long a call waits for a server that cannot be reached; writers
@@ -100,17 +101,23 @@ def connect(
     from replaysvc.client.remote import RemoteTransport
 
     addresses: list[Any] = list(address) if isinstance(address, list | tuple) else [address]
-    if len(addresses) != 1:
-        raise InvalidRequest(f"connect takes one address, not {quoted(address)}.")
+    if not addresses or len(set(map(str, addresses))) != len(addresses):
+        raise InvalidRequest(f"connect takes an address, or a list of distinct ones, not {quoted(address)}.")
     token = token or os.environ.get("REPLAYSVC_TOKEN")
     if tls is not None and not isinstance(tls, TLS | bool | str | os.PathLike):
         raise InvalidRequest(
             f"tls must be True, the path of a CA file or a replaysvc.TLS, not {type(tls).__name__}."
         )
     secure = None if not tls else tls if isinstance(tls, TLS) else TLS(ca=None if tls is True else tls)
-    return Store(
-        RemoteTransport(addresses[0], token and check_token(token), secure, limits.check_timeout(timeout))
-    )
+    patience = limits.check_timeout(timeout)
+    remotes = [RemoteTransport(one, token and check_token(token), secure, patience) for one in addresses]
+    if len(remotes) == 1:
+        return Store(remotes[0])
+
+    from replaysvc.client.shards.link import ShardedLink
+    from replaysvc.client.shards.transport import ShardedTransport
+
+    return Store(ShardedTransport(remotes, patience), ShardedLink)
 
 
 def open(directory: FilePath, *, cache_size: int | str = "256MiB") -> Store:

@@ -134,6 +134,11 @@ class TableState:
         with self.readers_lock:
             return self._window_sets.get(shape)
 
+    def ready_shape(self) -> Shape | None:
+        """The caller holds the index lock, for reading at least."""
+        with self.readers_lock:
+            return self._window_sets.ready_shape()
+
     @property
     def new_priority(self) -> float:
         part = self.meta.settings.prioritized
@@ -207,6 +212,7 @@ class TableState:
                 if chunk.dropped:
                     return
                 lost = self.contents.lose(chunk)
+                self.directory.condemn(chunk.file_names())
                 self.counters.damaged_files += 1
                 self.counters.lost_steps += lost
                 self.reset_windows()
@@ -215,9 +221,8 @@ class TableState:
                 "%s: damaged file set aside, %d steps of stream %d are lost: %s",
                 *(self.label, lost, chunk.name.stream, damage),
             )
-            for name in chunk.file_names():
-                try:
-                    self.directory.set_aside(name)
-                except OSError as error:
-                    logger.error("%s: could not move %s aside: %s", self.label, name, error)
+            try:
+                self.directory.set_aside_condemned()
+            except OSError as error:
+                logger.error("%s: could not set damaged files aside yet: %s", self.label, error)
         self.work_due.set()

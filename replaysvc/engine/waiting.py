@@ -2,6 +2,7 @@
 
 import threading
 import time
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -48,7 +49,7 @@ class Caller:
 @dataclass(eq=False)
 class Waiter:
     who: str
-    why: str = ""  # empty until it has had to wait
+    why: str = ""  # empty until it has had to wait; one of a few fixed texts, since it labels a metric
     # For a learner: writers are let in, whatever holds them back, until the table has this many arrivals.
     needs_arrivals: int = 0
     since: float = field(default_factory=time.monotonic)
@@ -60,7 +61,7 @@ class WaitingRoom:
     def __init__(self) -> None:
         self.signal = Signal()
         self.waits = 0
-        self._finished_seconds = 0.0
+        self._seconds: defaultdict[str, float] = defaultdict(float)
         self._waiters: set[Waiter] = set()
         self._lock = threading.Lock()
 
@@ -74,18 +75,30 @@ class WaitingRoom:
                 with self._lock:
                     self._waiters.discard(waiter)
                     self.waits += 1
-                    self._finished_seconds += time.monotonic() - waiter.since
+                    self._book(waiter)
+
+    def _book(self, waiter: Waiter) -> None:
+        now = time.monotonic()
+        self._seconds[waiter.why] += now - waiter.since
+        waiter.since = now
 
     def hold(self, waiter: Waiter, why: str) -> None:
-        waiter.why = why
         with self._lock:
+            if waiter.why:
+                self._book(waiter)
+            waiter.why = why
             self._waiters.add(waiter)
 
     def waiters(self) -> list[Waiter]:
         with self._lock:
             return list(self._waiters)
 
+    def seconds_by_reason(self) -> dict[str, float]:
+        with self._lock:
+            for waiter in self._waiters:
+                self._book(waiter)
+            return dict(self._seconds)
+
     @property
     def seconds(self) -> float:
-        with self._lock:
-            return self._finished_seconds + sum(time.monotonic() - waiter.since for waiter in self._waiters)
+        return sum(self.seconds_by_reason().values())

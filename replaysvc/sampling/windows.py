@@ -180,6 +180,11 @@ class WindowSets:
         windows.refresh()
         return windows
 
+    def ready_shape(self) -> Shape | None:
+        """The shape in most recent use that is cheap to bring up to date."""
+        recent = reversed(self._sets.items())
+        return next((s for s, w in recent if not s.splice and len(w.changed) <= _PAGES_AT_ONCE), None)
+
     def drop_neglected(self) -> None:
         """Forget a set once building it anew is cheaper than catching up, which bounds its backlog."""
         limit = len(self._index.flags) + 1024

@@ -1,0 +1,1 @@
+"""Several independent servers as one store. All the coordination is here, in the client."""

@@ -1,0 +1,143 @@
+"""Draws one batch across shards: measure them, share the rows out, and join what they send."""
+
+import time
+from typing import Any
+
+import numpy as np
+
+from replaysvc.client.shards import merging, planning
+from replaysvc.client.shards.calls import GroupCall, parse_settings
+from replaysvc.client.shards.group import Group, queue_refusal, reference
+from replaysvc.client.shards.shard import Shard
+from replaysvc.client.transport import Reply
+from replaysvc.errors import InvalidRequest, NotEnoughData, SettingsError, TableNotFound, Unavailable, quoted
+from replaysvc.settings import TableSettings
+from replaysvc.v1 import replay_pb2 as pb
+
+# A wait ends when every shard has answered, and an idle one answers only when its time is up.
+_FIRST_WAIT_SECONDS = 0.002
+_LONGEST_WAIT_SECONDS = 0.1
+_RACES = 20
+
+
+class _Short(Exception):
+    def __init__(self, message: str, steps: int) -> None:
+        super().__init__(message)
+        self.steps = steps
+
+
+class DrawCall(GroupCall):
+    def __init__(self, group: Group, method: str) -> None:
+        super().__init__(group)
+        self._method = method
+        self._windows = method == "Sample"
+        self._rng = np.random.default_rng()
+
+    def receive(self) -> Reply:
+        request, _ = self._requests.popleft()
+        deadline = time.monotonic() + request.draw.wait_seconds
+        asking = pb.MeasureRequest(draw=request.draw, length=2)
+        if self._windows:
+            asking.length, asking.within_episode = request.length, request.within_episode
+        else:
+            asking.frame_stack = request.frame_stack
+        wait, races = _FIRST_WAIT_SECONDS, 0
+        while True:
+            measures = self._measure(asking)
+            try:
+                return self._draw(request, measures)
+            except _Short as short:
+                if time.monotonic() >= deadline:
+                    raise NotEnoughData(str(short)) from None
+                asking.needs_steps = -(-short.steps // len(measures))
+                asking.draw.wait_seconds, wait = wait, min(2 * wait, _LONGEST_WAIT_SECONDS)
+            except (NotEnoughData, TableNotFound, Unavailable, SettingsError):
+                # A shard changed or fell between the two rounds, or a change of settings is under way.
+                races += 1
+                if races == _RACES:
+                    raise
+                asking.needs_steps = 0
+                time.sleep(0.005 * races)
+
+    def _draw(self, request: Any, by_shard: dict[Shard, pb.Measures]) -> Reply:
+        draw, measures = request.draw, list(by_shard.values())
+        info = reference({shard: measured.info for shard, measured in by_shard.items()})
+        settings = _common_settings(by_shard)
+        cost = draw.batch_size * (request.length - request.context if self._windows else 1)
+        distinct = not self._windows and request.without_replacement
+        self._check_supply(request, settings, measures, cost, distinct)
+
+        rng = np.random.default_rng(list(draw.seed)) if draw.seed else self._rng
+        shards, sources, shares = planning.assign(settings, measures, draw.batch_size, rng, distinct=distinct)
+        used = np.unique(shards).tolist()
+        charges = planning.split_charge(cost, np.array([measures[index].balance for index in used]))
+        requests, members = {}, list(by_shard)
+        for index, charge in zip(used, charges.tolist(), strict=True):
+            own = sources[shards == index]
+            requests[members[index]] = part = type(request)()
+            part.CopyFrom(request)
+            part.draw.batch_size, part.draw.wait_seconds = len(own), 0
+            part.draw.seed.extend([index] if draw.seed else [])
+            plan = pb.Plan(
+                sources=own[own >= 0].astype(np.uint8).tobytes(), shares=shares[index], charge=charge
+            )
+            part.draw.plan.CopyFrom(plan)
+        replies, failures = self._exchange_all(self._method, requests)
+        for error in failures.values():
+            raise error
+        if any(reply.rows.table_id != by_shard[shard].info.table_id for shard, (reply, _) in replies.items()):
+            raise TableNotFound(f"The table {quoted(draw.table)} was deleted during the call.")
+
+        order = np.argsort(np.argsort(shards, kind="stable"))
+        part = settings.prioritized
+        beta = 0.0 if part is None else draw.beta if draw.HasField("beta") else part.beta
+        if self._windows:
+            merged = merging.merge_windows(list(replies.values()), order, beta)
+            if settings.limiter and not draw.evaluation:  # a shard judges by its own rows alone
+                merged[0].prefetch = min(1, int(settings.limiter.slack // (4 * cost)))
+        else:
+            merged = merging.merge_transitions(
+                list(replies.values()), order, beta, len(set(request.obs_keys))
+            )
+        merged[0].rows.table_id = merging.whole_table_id(info)
+        return merged
+
+    def _check_supply(
+        self, request: Any, settings: TableSettings, measures: list[pb.Measures], cost: int, distinct: bool
+    ) -> None:
+        draw = request.draw
+        table = f"table {quoted(draw.table)}"
+        if settings.is_queue:
+            raise queue_refusal()
+        available = sum(sum(measured.counts) for measured in measures)
+        if not available:
+            wanted = f"window of {request.length} steps" if self._windows else "transition"
+            raise _Short(
+                f"The {table} has no {wanted}: it holds {sum(m.steps for m in measures)} steps on "
+                f"{len(measures)} of its {len(self._group.shards)} shards. Write more steps, or wait longer.",
+                len(measures),
+            )
+        if settings.limiter and not draw.evaluation:
+            known = self._group.last_measures[draw.table].values()
+            limiter, inserted = planning.whole_limiter(settings.limiter, known)
+            if steps := limiter.shortfall(inserted, cost):
+                raise _Short(f"The rate limit of {table} needs {steps} more steps to be written.", steps)
+        if distinct and draw.batch_size > available:
+            raise InvalidRequest(
+                f"{draw.batch_size} transitions cannot be drawn without replacement from the {table}, "
+                f"which has {available}. Ask for fewer, or pass replace=True."
+            )
+
+
+def _common_settings(by_shard: dict[Shard, pb.Measures]) -> TableSettings:
+    (first, measured), *others = by_shard.items()
+    settings = parse_settings(measured.info.settings)
+    for shard, other in others:
+        if other.info.settings != measured.info.settings:
+            for name, ours, theirs in settings.changes_to(parse_settings(other.info.settings)):
+                if name in ("selector", "reservoir", "limiter"):
+                    raise SettingsError(
+                        f"The {name} of table {quoted(other.info.table)} is {quoted(ours)} on {first.name} but "
+                        f"{quoted(theirs)} on {shard.name}. Make them agree, as table.configure() does."
+                    )
+    return settings

@@ -1,0 +1,106 @@
+"""Joins the replies of several shards into the reply that one server would have given."""
+
+import zlib
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from replaysvc.client.transport import Reply
+from replaysvc.codec import Bytes
+from replaysvc.schema import Array
+from replaysvc.v1 import replay_pb2 as pb
+from replaysvc.weights import importance_weights
+
+_NUMBER_BITS = 32
+_AGE_QUANTILES = {"min": min, "max": max}
+
+
+def stream_id(table_id: int, number: int) -> int:
+    """Streams are numbered by each shard, so across shards an id also has bits of the shard's table id."""
+    return table_id >> _NUMBER_BITS + 1 << _NUMBER_BITS | number
+
+
+def stream_number(stream: int) -> int:
+    return stream & (1 << _NUMBER_BITS) - 1
+
+
+def whole_table_id(info: pb.TableInfo) -> int:
+    """A client keeps a table's fields by its id. The table as a whole has none, so its fields serve as one."""
+    return zlib.crc32(b"".join(field.SerializeToString() for field in info.fields))
+
+
+def merge_stats(parts: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    merged: dict[str, Any] = {}
+    for key in dict.fromkeys(key for part in parts for key in part):
+        values = [part[key] for part in parts if key in part]
+        if key == "capacity":  # each shard reports that of the whole table
+            merged[key] = max(values)
+        elif key == "long_term_ages":
+            ages = list(filter(None, values))
+            merged[key] = {
+                q: _AGE_QUANTILES.get(q, _mean)([a[q] for a in ages]) for q in (ages[0] if ages else ())
+            }
+        elif isinstance(values[0], list):
+            merged[key] = [item for value in values for item in value]
+        elif isinstance(values[0], int | float):
+            merged[key] = sum(values)
+    return merged
+
+
+def _mean(values: Sequence[int]) -> int:
+    return round(sum(values) / len(values))
+
+
+def _reordered(pieces: Sequence[Bytes], order: Array) -> bytes:
+    joined = np.frombuffer(b"".join(pieces), np.uint8)
+    return joined.reshape(len(order), len(joined) // len(order))[order].tobytes()
+
+
+def _merge_rows(out: pb.Rows, parts: Sequence[pb.Rows], order: Array, beta: float) -> None:
+    for name in ("step_ids", "probability", "online", "long_term"):
+        setattr(out, name, _reordered([getattr(rows, name) for rows in parts], order))
+    drawn = ~np.frombuffer(out.online, bool)
+    weight = np.ones(len(order), np.float32)
+    weight[drawn] = importance_weights(np.frombuffer(out.probability, np.float64)[drawn], beta)
+    out.weight = weight.tobytes()
+
+
+def merge_windows(replies: Sequence[Reply], order: Array, beta: float) -> Reply:
+    """Row i of the result is row `order[i]` of the replies put end to end."""
+    merged = pb.Windows(prefetch=min(reply.prefetch for reply, _ in replies))
+    _merge_rows(merged.rows, [reply.rows for reply, _ in replies], order, beta)
+    payloads = [iter(payload) for _, payload in replies]
+    merged_payload: list[Bytes] = []
+    for columns in zip(*(reply.columns for reply, _ in replies), strict=True):
+        steps = columns[0].steps
+        rows: list[list[tuple[Bytes, int, int]]] = []
+        for column, payload in zip(columns, payloads, strict=True):
+            done = 0
+            for skip, take in zip(column.skip, column.take, strict=True):
+                if done % steps == 0:
+                    rows.append([])
+                rows[-1].append((next(payload), skip, take))
+                done += take
+        runs = [run for row in order.tolist() for run in rows[row]] if rows else []
+        merged.columns.add(
+            column=columns[0].column, steps=steps, skip=[r[1] for r in runs], take=[r[2] for r in runs]
+        )
+        merged_payload += [run[0] for run in runs]
+    return merged, merged_payload
+
+
+def merge_transitions(replies: Sequence[Reply], order: Array, beta: float, observed_keys: int) -> Reply:
+    merged = pb.Transitions()
+    _merge_rows(merged.rows, [reply.rows for reply, _ in replies], order, beta)
+    for name in ("reward", "discount", "terminated", "truncated"):
+        setattr(merged, name, _reordered([getattr(reply, name) for reply, _ in replies], order))
+    frames, before = [], 0
+    for reply, _ in replies:
+        own = np.frombuffer(reply.frames, np.int32).reshape(2, len(reply.terminated), -1)
+        frames.append(own + np.int32(before))
+        before += int(own.max()) + 1
+    merged.frames = np.concatenate(frames, axis=1)[:, order].tobytes()
+    arrays = list(zip(*(payload for _, payload in replies), strict=True))
+    observed = [b"".join(pieces) for pieces in arrays[:observed_keys]]
+    return merged, observed + [_reordered(pieces, order) for pieces in arrays[observed_keys:]]

@@ -1,0 +1,119 @@
+"""One server among several, and whether it is up."""
+
+import threading
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from replaysvc.client.remote import RemoteTransport
+from replaysvc.client.sender import logger
+from replaysvc.client.transport import Call, Reply, Transport
+from replaysvc.codec import Bytes
+from replaysvc.errors import ReplayError, Unavailable
+from replaysvc.v1 import replay_pb2 as pb
+
+# Together they bound how long a frozen or cut-off shard holds a learner up.
+_PING_EVERY_SECONDS = 0.5
+_PING_SECONDS = 2.5
+
+
+class _WatchedCall(Call):
+    def __init__(self, shard: "Shard", call: Call) -> None:
+        self._shard = shard
+        self._call = call
+
+    def send(self, request: Any, payload: Sequence[Bytes] = ()) -> None:
+        self._call.send(request, payload)
+
+    def receive(self) -> Reply:
+        self._shard.begin_wait(self._call)
+        try:
+            return self._call.receive()
+        finally:
+            self._shard.end_wait(self._call)
+
+    def close(self) -> None:
+        self._call.close()
+
+
+class Shard(Transport):
+    """While it is down, or a reply is slow to come, a thread pings it. A failed ping ends the waits on it."""
+
+    def __init__(self, remote: RemoteTransport) -> None:
+        super().__init__(remote.timeout)
+        self.name = remote.name
+        self.down = False
+        self._remote = remote
+        self._lock = threading.Lock()
+        self._awaited: dict[Call, float] = {}  # since when
+        self._last_wait = 0.0
+        self._watching = False
+
+    def start(self, method: str) -> Call:
+        return _WatchedCall(self, self._remote.start(method))
+
+    def ask(self, method: str, request: Any, timeout: float | None = None) -> Any:
+        began = time.monotonic()
+        try:
+            reply = self._remote.ask_once(method, request, _PING_SECONDS)
+        except Unavailable as error:
+            if time.monotonic() - began >= _PING_SECONDS and method in ("DescribeTable", "ListTables"):
+                self._set_down(error)  # these are as light as a ping
+                raise
+            if not self.check():
+                raise
+            reply = self._remote.ask(method, request, timeout)  # it is only slow
+        self._set_down(None)
+        return reply
+
+    def check(self) -> bool:
+        """Ping now, and return whether it is up."""
+        try:
+            self._remote.ask_once("ListTables", pb.Empty(), _PING_SECONDS)
+        except Unavailable as error:
+            self._set_down(error)
+            return False
+        self._set_down(None)
+        return True
+
+    def _set_down(self, error: Unavailable | None) -> None:
+        with self._lock:
+            was_down, self.down = self.down, error is not None
+            interrupted = list(self._awaited) if error else []
+            if error:
+                self._watch()
+        if error and not was_down:
+            logger.warning("Shard %s is down, and is left out until it is back: %s", self.name, error)
+        elif was_down and not error:
+            logger.warning("Shard %s is back", self.name)
+        for call in interrupted:
+            call.close()
+
+    def begin_wait(self, call: Call) -> None:
+        with self._lock:
+            self._last_wait = self._awaited[call] = time.monotonic()
+            self._watch()
+
+    def end_wait(self, call: Call) -> None:
+        with self._lock:
+            del self._awaited[call]
+
+    def _watch(self) -> None:
+        if not self._watching:
+            self._watching = True
+            threading.Thread(target=self._run, name="replaysvc-shard-watch", daemon=True).start()
+
+    def _run(self) -> None:
+        while True:
+            time.sleep(_PING_EVERY_SECONDS)
+            with self._lock:
+                now = time.monotonic()
+                if self._remote.closed or not (self.down or self._awaited or now - self._last_wait < 5):
+                    self._watching = False
+                    return
+                due = self.down or now - min(self._awaited.values(), default=now) > _PING_EVERY_SECONDS
+            try:
+                if due:
+                    self.check()
+            except ReplayError:
+                self._set_down(None)  # it answers, if only to refuse: let the callers hear that

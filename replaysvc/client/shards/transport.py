@@ -1,0 +1,135 @@
+"""Makes several servers answer as one, so that tables, writers and batches need not know."""
+
+import json
+import os
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from replaysvc.client.remote import RemoteTransport
+from replaysvc.client.shards import merging
+from replaysvc.client.shards.calls import GroupCall, parse_settings
+from replaysvc.client.shards.drawing import DrawCall
+from replaysvc.client.shards.group import Group, Infos, queue_refusal, reference
+from replaysvc.client.shards.writing import WriteCall
+from replaysvc.client.transport import Call, Reply, Transport
+from replaysvc.errors import InvalidRequest, TableNotFound, Unavailable, quoted
+from replaysvc.v1 import replay_pb2 as pb
+
+
+class _ReadCall(GroupCall):
+    def receive(self) -> Reply:
+        request, _ = self._requests.popleft()
+        number = merging.stream_number(request.stream)
+        for shard, info in self._group.describe(request.table).items():
+            if merging.stream_id(info.table_id, number) == request.stream:
+                own = pb.ReadRequest()
+                own.CopyFrom(request)
+                own.stream = number
+                reply, payload = self._call(shard, "Read").exchange(own)
+                if reply.rows.table_id != info.table_id:
+                    raise TableNotFound(f"The table {quoted(request.table)} was deleted during the call.")
+                reply.rows.table_id = merging.whole_table_id(info)
+                return reply, payload
+        if down := [shard.name for shard in self._group.shards if shard.down]:
+            raise Unavailable(f"Stream {request.stream} is on no shard that is up, and {down[0]} is down.")
+        raise InvalidRequest(
+            f"The table {quoted(request.table)} has no stream {request.stream}; see table.streams()."
+        )
+
+
+class ShardedTransport(Transport):
+    def __init__(self, remotes: Sequence[RemoteTransport], timeout: float) -> None:
+        super().__init__(timeout)
+        self._remotes = sorted(remotes, key=lambda remote: remote.name)  # so that their order does not matter
+        self.name = ",".join(remote.name for remote in self._remotes)
+        self._groups: dict[int, Group] = {}  # by process
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ShardedTransport, (self._remotes, self.timeout)
+
+    @property
+    def group(self) -> Group:
+        self.check_open()
+        pid = os.getpid()
+        return self._groups.get(pid) or self._groups.setdefault(pid, Group(self._remotes, self.timeout))
+
+    def start(self, method: str) -> Call:
+        if method == "Write":
+            return WriteCall(self.group)
+        return _ReadCall(self.group) if method == "Read" else DrawCall(self.group, method)
+
+    def ask(self, method: str, request: Any, timeout: float | None = None) -> Any:
+        group = self.group
+        if describing := _DESCRIBING.get(method):
+            whole = pb.TableInfo()
+            whole.CopyFrom(reference(describing(group, request)))
+            whole.table_id = merging.whole_table_id(whole)
+            return whole
+        if method == "ListStreams":
+            return _list_streams(group, request)
+        if method == "DeleteTable":
+            group.require_all()
+        replies = group.ask(method, request, timeout=timeout).values()
+        if method == "ListTables":
+            return pb.TableNames(names=sorted({name for reply in replies for name in reply.names}))
+        if method == "Count":
+            return pb.CountReply(count=sum(reply.count for reply in replies))
+        if method == "GetStats":
+            stats = merging.merge_stats([json.loads(reply.json) for reply in replies])
+            down = [shard.name for shard in group.shards if shard.down]
+            return pb.Stats(json=json.dumps(stats | {"shards": len(group.shards), "shards_down": down}))
+        if method == "DeleteTable":
+            return pb.Empty()
+        raise InvalidRequest(f"{method} works on one server at a time. Connect to each shard in turn.")
+
+    def close(self) -> None:
+        super().close()
+        if group := self._groups.get(os.getpid()):
+            group.close()
+        for remote in self._remotes:
+            remote.close()
+
+
+def _create(group: Group, request: pb.CreateTableRequest) -> Infos:
+    if parse_settings(request.settings).is_queue:
+        raise queue_refusal()
+    try:
+        existing = group.describe(request.table)
+    except TableNotFound:
+        existing = {}
+    # Those that have the table go first, so that other settings are refused before anything is made.
+    infos = group.ask("CreateTable", request, existing or None)
+    return group.spread(infos)
+
+
+def _configure(group: Group, request: pb.ConfigureTableRequest) -> Infos:
+    if json.loads(request.settings).get("selector", {}).get("kind") == "fifo":
+        raise queue_refusal()
+    group.require_all()
+    group.spread(group.describe(request.table))
+    request.shards = len(group.shards)
+    return {shard: group.ask("ConfigureTable", request, [shard])[shard] for shard in group.shards}
+
+
+def _declare_fields(group: Group, request: pb.DeclareFieldsRequest) -> Infos:
+    infos = group.describe(request.table)
+    if not reference(infos).fields:  # the first shard settles a race between two first steps
+        infos |= group.ask("DeclareFields", request, list(infos)[:1])
+    return group.spread(infos)
+
+
+def _list_streams(group: Group, request: pb.TableRequest) -> pb.Streams:
+    infos, merged = group.describe(request.table), pb.Streams()
+    for shard, reply in group.ask("ListStreams", request, infos).items():
+        for stream in reply.streams:
+            stream.id = merging.stream_id(infos[shard].table_id, stream.id)
+        merged.streams.extend(reply.streams)
+    return merged
+
+
+_DESCRIBING: dict[str, Callable[[Group, Any], Infos]] = {
+    "CreateTable": _create,
+    "ConfigureTable": _configure,
+    "DeclareFields": _declare_fields,
+    "DescribeTable": lambda group, request: group.describe(request.table),
+}
