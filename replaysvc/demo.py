@@ -19,6 +19,7 @@ import numpy as np
 import replaysvc
 from replaysvc import limits
 from replaysvc.errors import quoted, suggestion
+from replaysvc.server.access import is_loopback, split_address
 from replaysvc.units import format_size
 
 _ACTORS = 2
@@ -78,8 +79,10 @@ def _act(table: replaysvc.Table, game: str, worker: int, stop: Event) -> None:
 
 
 @contextlib.contextmanager
-def _server(directory: str) -> Iterator[str]:
-    command = [sys.executable, "-m", "replaysvc", "serve", "--data", directory, "--listen", "127.0.0.1:0"]
+def _server(directory: str, http: str) -> Iterator[tuple[str, str]]:
+    """Its address, and that of its web page."""
+    command = [sys.executable, "-m", "replaysvc", "serve", "--data", directory]
+    command += ["--listen", "127.0.0.1:0", "--http", http]
     environment = {key: value for key, value in os.environ.items() if not key.startswith("REPLAYSVC_")}
     with subprocess.Popen(
         command, stderr=subprocess.PIPE, text=True, env=environment, start_new_session=True
@@ -88,8 +91,8 @@ def _server(directory: str) -> Iterator[str]:
             lines = []
             for line in server.stderr or ():
                 lines.append(line.strip())
-                if match := re.search(r"listening on (\S+),", line):
-                    yield match[1]
+                if match := re.search(r"web page at (\S+) .* listening on (\S+),", " ".join(lines)):
+                    yield match[2], match[1]
                     return
             raise replaysvc.ReplayError(f"The demo's server did not start: {' '.join(lines[-3:])}")
         finally:
@@ -113,19 +116,19 @@ def _actors(table: replaysvc.Table, game: str) -> Iterator[None]:
                 actor.kill()
 
 
-def run_demo(game: str, seconds: float) -> None:
+def run_demo(game: str, seconds: float, http: str) -> None:
     limits.check_float("--seconds", seconds, 0.1, 86_400)
+    if not is_loopback(split_address("--http", http)[0]):
+        raise replaysvc.SettingsError("The demo has no token, so --http must be a loopback address.")
     _find_rom(game)
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that it cleans up then too
     with (
         tempfile.TemporaryDirectory(prefix="replaysvc-demo-") as directory,
-        _server(directory) as address,
+        _server(directory, http) as (address, page),
         replaysvc.connect(address) as store,
     ):
-        print(
-            f"Server on {address}. {_ACTORS} actors play {game}, and a learner pulls 16 x 65 batches.",
-            flush=True,
-        )
+        print(f"Server on {address}. {_ACTORS} actors play {game}, and a learner pulls 16 x 65 batches.")
+        print(f"Watch at {page} for the next {seconds:g} s; --seconds sets how long.", flush=True)
         table = store.create_table("demo", capacity=1_000_000, online=True)
         with _actors(table, game), table.batches(16, 64, context=1, timeout=30) as batches:
             shape = next(batches)["image"].shape

@@ -22,6 +22,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_flag(parser, "--config", "FILE", "a TOML file that declares tables")
     add_flag(parser, "--cache-size", "SIZE", "default 256MiB, or a quarter of a container's memory if less")
     add_flag(parser, "--reserve", "SIZE", "disk to keep free; default 256MiB, or a tenth of a small disk")
+    add_flag(
+        parser, "--http", "HOST:PORT", "serve the web page and /metrics here, with the same token and TLS"
+    )
     add_flag(parser, "--health", "HOST:PORT", "also answer health checks here, with no token or TLS")
     add_token_flag(parser)
     add_flag(parser, "--tls-cert", "FILE", "the server's certificate chain, in PEM")
@@ -58,6 +61,7 @@ def run(arguments: argparse.Namespace) -> int:
             read_token(arguments), TLS(*files) if any(files) else None, switch(arguments, "--insecure")
         ),
         health=arguments.health,
+        http=arguments.http,
     )
     logging.basicConfig(level=level.upper(), format="%(asctime)s %(levelname)s %(message)s")
     _allow_many_connections()

@@ -5,6 +5,7 @@ import socket
 import threading
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
@@ -18,6 +19,9 @@ from replaysvc.server.config import DeclaredTable, apply_config
 from replaysvc.server.handlers import Handlers, logger
 from replaysvc.server.threads import CallThreads
 from replaysvc.storage.filesystem import storage_error
+
+if TYPE_CHECKING:
+    from replaysvc.server.web.listener import WebListener
 
 LIVENESS = "liveness"  # the health service that is up while recovery runs
 _READINESS = ("", wire.SERVICE.full_name)
@@ -38,6 +42,7 @@ class ServerOptions:
     reserve: int | None = None
     access: Access = field(default_factory=Access)
     health: str | None = None  # an extra address for probes, which send no credentials
+    http: str | None = None  # the address of the web page and the metrics
 
 
 class Server:
@@ -46,6 +51,8 @@ class Server:
     def __init__(self, options: ServerOptions) -> None:
         self._options = options
         options.access.check_exposure("--listen", options.listen)
+        if options.http:
+            options.access.check_exposure("--http", options.http)
         credentials = options.access.grpc_credentials()
         # Before binding, so that a second server on the same data never takes a connection.
         self.engine = Engine(options.data, cache_size=options.cache_size, reserve=options.reserve)
@@ -55,9 +62,14 @@ class Server:
         self._health.set(LIVENESS, health_pb2.HealthCheckResponse.SERVING)
         self._set_readiness(health_pb2.HealthCheckResponse.NOT_SERVING)
         self._servers: list[grpc.Server] = []
+        self._web: WebListener | None = None
+        self.http_url: str | None = None
         try:
+            if options.http:
+                self._listen_for_http(options.http)
+            observe = self._web.metrics.observe if self._web else None
             main = self._new_server([TokenCheck(options.access)] if options.access.token else [])
-            main.add_generic_rpc_handlers([Handlers(self.engine, self._ready).for_grpc()])
+            main.add_generic_rpc_handlers([Handlers(self.engine, self._ready, observe).for_grpc()])
             services = (wire.SERVICE.full_name, health.SERVICE_NAME, reflection.SERVICE_NAME)
             reflection.enable_server_reflection(services, main)
             self.address = self._listen(main, "--listen", options.listen, credentials)
@@ -81,22 +93,27 @@ class Server:
         self, server: grpc.Server, flag: str, address: str, credentials: grpc.ServerCredentials | None
     ) -> str:
         host, port = split_address(flag, address)
+        _bind(flag, address).close()  # gRPC would report a failure as lines of its own log, and not say why
         try:
-            # gRPC would report a failure as lines of its own log, and not say why.
-            family, _, _, _, place = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)[0]
-            socket.create_server(place[:2], family=family).close()
             target = f"{host}:{port}"
             port = (
                 server.add_secure_port(target, credentials)
                 if credentials
                 else server.add_insecure_port(target)
             )
-        except (OSError, RuntimeError) as error:
-            cause = str(getattr(error, "strerror", None) or error).partition(" (while")[0]
-            raise SettingsError(f"Cannot listen on {address}: {cause}. Choose another with {flag}.") from None
+        except RuntimeError as error:
+            raise _cannot_listen(flag, address, error) from None
         server.start()
         self._servers.append(server)
         return f"{host}:{port}"
+
+    def _listen_for_http(self, address: str) -> None:
+        from replaysvc.server.web.listener import WebListener  # its libraries cost start-up time and memory
+
+        access, listening = self._options.access, _bind("--http", address)
+        host, port = split_address("--http", address)[0], listening.getsockname()[1]
+        self.http_url = f"{'https' if access.tls else 'http'}://{host}:{port}/"
+        self._web = WebListener(listening, self.engine, self._ready, access)
 
     def _set_readiness(self, status: int) -> None:
         for service in _READINESS:
@@ -108,6 +125,9 @@ class Server:
             apply_config(self.engine, self._options.tables)
         except OSError as error:
             raise storage_error(error, "apply the config file") from None
+        if self._web:
+            self._web.activity.start()
+            logger.info("web page at %s and metrics at %smetrics", self.http_url, self.http_url)
         self._ready.set()
         self._set_readiness(health_pb2.HealthCheckResponse.SERVING)
         logger.info("listening on %s, with data in %s", self.address, self.engine.path)
@@ -118,8 +138,25 @@ class Server:
         self.engine.refuse_calls()
         for stopped in [server.stop(grace=0.2) for server in self._servers]:
             stopped.wait()
+        if self._web:
+            self._web.stop()
         self._threads.wait_for_calls(20)
         self.engine.close()
+
+
+def _bind(flag: str, address: str) -> socket.socket:
+    host, port = split_address(flag, address)
+    try:
+        family, _, _, _, place = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)[0]
+        both = family == socket.AF_INET6 and place[0] == "::"  # as gRPC takes it
+        return socket.create_server(place[:2], family=family, dualstack_ipv6=both)
+    except (OSError, ValueError) as error:
+        raise _cannot_listen(flag, address, error) from None
+
+
+def _cannot_listen(flag: str, address: str, error: Exception) -> SettingsError:
+    cause = str(getattr(error, "strerror", None) or error).partition(" (while")[0]
+    return SettingsError(f"Cannot listen on {address}: {cause}. Choose another with {flag}.")
 
 
 def serve(options: ServerOptions) -> None:

@@ -1,0 +1,129 @@
+"""Rates: of each table over the last minutes, and of each worker now."""
+
+import contextlib
+import threading
+import time
+from collections import deque
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from replaysvc.engine.state import TableState
+from replaysvc.engine.store import Engine
+from replaysvc.engine.stream import Stream
+from replaysvc.engine.table import EngineTable
+from replaysvc.errors import Closed, TableNotFound
+
+_HISTORY_SECONDS = 300
+_WORKER_RATE_SECONDS = 5
+_STREAMS_FOLLOWED = 4096
+
+
+def open_tables(engine: Engine) -> list[EngineTable]:
+    tables = []
+    with contextlib.suppress(Closed):
+        for name in engine.names():
+            with contextlib.suppress(TableNotFound):  # deleted meanwhile
+                tables.append(engine.table(name))
+    return tables
+
+
+def followed_streams(state: TableState) -> list[Stream]:
+    """Every connected stream, and the newest others. A table may have a million."""
+    with state.reading():
+        streams = list(state.contents.streams.values())
+    older, newest = streams[:-_STREAMS_FOLLOWED], streams[-_STREAMS_FOLLOWED:]
+    return [stream for stream in older if stream.writer is not None] + newest
+
+
+class _Positions(NamedTuple):
+    time: float
+    next_stream: int
+    of_streams: dict[int, int]
+
+
+@dataclass
+class _Record:
+    totals: deque[tuple[float, int, int]] = field(default_factory=lambda: deque(maxlen=_HISTORY_SECONDS + 1))
+    positions: deque[_Positions] = field(default_factory=deque)  # noted only while someone is looking
+
+
+class Activity:
+    """Notes two counters of each table every second, with no lock, so that charts open with a past."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._records: dict[int, _Record] = {}  # by table id
+        self._lock = threading.Lock()
+        self._stopping = threading.Event()
+        self._began = 0.0
+
+    def start(self) -> None:
+        """Call once the engine has recovered, and before it takes writes."""
+        self._began = time.time()
+        self._note_totals()
+        threading.Thread(target=self._run, name="replaysvc-activity", daemon=True).start()
+
+    def stop(self) -> None:
+        self._stopping.set()
+
+    def _run(self) -> None:
+        while not self._stopping.wait(1):
+            self._note_totals()
+
+    def _note_totals(self) -> None:
+        states, now = [table.state for table in open_tables(self._engine)], time.monotonic()
+        with self._lock:
+            self._records = {state.meta.id: self._record(state) for state in states}
+            for state in states:
+                record = self._record(state)
+                record.totals.append((now, state.contents.index.next_arrival, state.counters.sampled))
+                while record.positions and record.positions[0].time < now - _WORKER_RATE_SECONDS:
+                    record.positions.popleft()
+
+    def _record(self, state: TableState) -> _Record:
+        return self._records.setdefault(state.meta.id, _Record())
+
+    def history(self, state: TableState) -> list[tuple[float, int, int]]:
+        """(seconds from now, inserted, sampled), oldest first."""
+        with self._lock:
+            now = time.monotonic()
+            totals = self._record(state).totals
+            return [(round(then - now, 3), inserted, sampled) for then, inserted, sampled in totals]
+
+    def workers(self, state: TableState) -> list[dict[str, Any]]:
+        """Numbered workers in order, then named ones. Rates are None on a first look."""
+        next_stream = state.contents.next_stream
+        streams = followed_streams(state)
+        now = _Positions(time.monotonic(), next_stream, {stream.number: stream.next for stream in streams})
+        with self._lock:
+            noted = self._record(state).positions
+            if not noted or now.time - noted[-1].time > 0.5:
+                noted.append(now)
+            before = noted[0]
+        seconds = now.time - before.time
+        by_worker: dict[int | str, list[Stream]] = {}
+        for stream in streams:
+            by_worker.setdefault(stream.worker, []).append(stream)
+        return [
+            self._describe(own)
+            | {"rate": sum(_added(s.number, before, now) for s in own) / seconds if seconds > 0.5 else None}
+            for _, own in sorted(by_worker.items(), key=lambda item: (isinstance(item[0], str), item[0]))
+        ]
+
+    def _describe(self, streams: list[Stream]) -> dict[str, Any]:
+        latest = max(streams, key=lambda stream: (stream.next > 0, stream.last_active, stream.number))
+        return {
+            "worker": str(latest.worker),  # JavaScript would round a 64-bit number
+            "connected": any(stream.writer is not None for stream in streams),
+            "streams": len(streams),
+            "steps": sum(stream.next - stream.first for stream in streams),
+            "stream": latest.number,
+            "last_step": latest.next - 1 if latest.next else None,
+            # Recovery does not know when a stream was last written.
+            "idle_seconds": time.time() - latest.last_active if latest.last_active > self._began else None,
+        }
+
+
+def _added(stream: int, before: _Positions, now: _Positions) -> int:
+    position = now.of_streams[stream]
+    return position - before.of_streams.get(stream, 0 if stream >= before.next_stream else position)

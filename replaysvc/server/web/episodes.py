@@ -1,0 +1,78 @@
+"""Returns and lengths of the latest episodes, from a bounded number of steps whatever the table holds."""
+
+import contextlib
+from typing import Any
+
+import numpy as np
+
+from replaysvc.engine.stream import Stream
+from replaysvc.engine.table import EngineTable
+from replaysvc.errors import InvalidRequest
+from replaysvc.schema import Array, Field
+from replaysvc.server.web import values
+from replaysvc.server.web.activity import followed_streams
+
+_STEPS = 200_000
+_DECODED_BYTES = 32 << 20
+# The budget goes to long runs of a few streams: short runs of many would hold only short episodes.
+_SHARES = 8
+_STREAMS = 512
+_STEPS_AT_ONCE = 8192  # a read checks its range under the index lock
+_EPISODES = 1000
+
+
+def latest(table: EngineTable) -> dict[str, Any] | None:
+    """Whole episodes, oldest first, as columns. None if no field marks them."""
+    state, schema = table.state, table.state.meta.schema
+    if schema is None or not (marking := values.episode_fields(schema)):
+        return None
+    rewards = values.scalars(schema, ["reward"])
+    budget = min(_STEPS, _DECODED_BYTES // values.row_bytes(schema, marking + rewards))
+    streams = [stream for stream in followed_streams(state) if stream.first < stream.next]
+    # By the minute, so that the choice among busy streams, and with it the chart, holds still.
+    streams.sort(key=lambda s: (s.writer is not None, s.last_active // 60 * (not s.writer), s.number))
+    share, searched, parts = budget // min(_SHARES, len(streams) or 1), 0, [np.empty((0, 5))]
+    for stream in streams[: -_STREAMS - 1 : -1]:
+        if searched >= budget:
+            break
+        steps, found = _search(table, stream, min(share, budget - searched), marking + rewards)
+        searched += steps
+        parts.append(found)
+    rows = np.concatenate(parts)
+    numbers, starts, lengths, returns, ends = rows[rows[:, 4].argsort()[-_EPISODES:]].T
+    return {
+        "searched": searched,
+        "stream": numbers.astype(int).tolist(),
+        "start": starts.astype(int).tolist(),
+        "length": lengths.astype(int).tolist(),
+        "return": values.for_json(returns) if rewards else None,
+        "ended": ends.astype(int).tolist(),
+    }
+
+
+def _search(table: EngineTable, stream: Stream, at_most: int, fields: list[Field]) -> tuple[int, Array]:
+    """The number of steps read, and a row of (stream, start, length, return, last arrival) an episode."""
+    pieces: list[dict[str, Array]] = []
+    low, stop = (stream.live_spans() or [(0, 0)])[-1]
+    low, start = max(low, stop - at_most), stop
+    # Newest first, so that eviction or damage only ends the search early.
+    with contextlib.suppress(InvalidRequest):
+        while start > (earlier := max(low, stream.first, start - _STEPS_AT_ONCE)):
+            pieces.insert(0, values.read(table, stream.number, earlier, start, fields))
+            start = earlier
+    if not pieces:
+        return 0, np.empty((0, 5))
+    arrays = {name: np.concatenate([piece[name] for piece in pieces]) for name in pieces[0]}
+    reward = values.as_floats(arrays.pop("reward", np.zeros(stop - start))).reshape(-1)
+    first, last = values.episode_marks(arrays, start, stop - start)
+    begins, ends = np.flatnonzero(first), np.flatnonzero(last)
+    with np.errstate(all="ignore"):
+        # Each sum runs to the next beginning, so a NaN spoils only its own episode.
+        returns = np.add.reduceat(reward, begins)
+    ends = ends[ends >= begins.min(initial=len(first))]
+    begins, returns, ends = (a[: len(ends)][-_EPISODES:] for a in (begins, returns, ends))
+    numbers = np.full(len(ends), stream.number)
+    with table.state.reading():
+        index = table.state.contents.index
+        arrivals = index.arrivals.take(index.slots(numbers, start + ends))
+    return stop - start, np.stack([numbers, start + begins, ends + 1 - begins, returns, arrivals], axis=1)

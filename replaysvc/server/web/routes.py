@@ -1,0 +1,159 @@
+"""The paths of the HTTP port. All of them only read."""
+
+import asyncio
+import threading
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+from typing import Any
+
+from prometheus_client.exposition import choose_encoder
+from starlette.applications import Starlette
+from starlette.concurrency import run_in_threadpool
+from starlette.datastructures import QueryParams
+from starlette.middleware import Middleware
+from starlette.middleware.gzip import GZipMiddleware
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response
+from starlette.routing import Route
+
+from replaysvc import __version__, limits
+from replaysvc.engine.state import TableState
+from replaysvc.engine.stats import table_stats
+from replaysvc.engine.store import Engine
+from replaysvc.engine.table import EngineTable
+from replaysvc.errors import Closed, InvalidRequest, ReplayError, StorageError, TableNotFound, Unavailable
+from replaysvc.server.web import episodes, spreads, window
+from replaysvc.server.web.activity import Activity, open_tables
+from replaysvc.server.web.metrics import Metrics
+from replaysvc.storage.filesystem import storage_error
+
+Endpoint = Callable[[Request], Awaitable[Response]]
+_STATIC = Path(__file__).with_name("static")
+# Not left to the system's table, which a slim image lacks and a desktop may have wrong.
+_MEDIA_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
+_STATUSES = ((TableNotFound, 404), (Closed, 503), (Unavailable, 503), (StorageError, 500), (ReplayError, 400))
+_WAITERS_NAMED = 6
+
+
+class Routes:
+    def __init__(self, engine: Engine, ready: threading.Event, metrics: Metrics, activity: Activity) -> None:
+        self._engine = engine
+        self._ready = ready
+        self._metrics = metrics
+        self._activity = activity
+
+    def application(self) -> Starlette:
+        # However many people look, one thread reads steps and one reads counters. Scrapes wait for neither.
+        reading, counting = asyncio.Lock(), asyncio.Lock()
+        routes = [
+            Route("/metrics", self._scrape),
+            Route("/api/tables", self._api(self._tables, counting)),
+            Route("/api/table", self._api(self._overview, counting)),
+            Route("/api/window", self._api(self._window, reading)),
+            Route("/api/contents", self._api(self._contents, reading)),
+            Route("/", _file(_STATIC / "index.html")),
+            *(Route(f"/static/{f.name}", _file(f)) for f in _STATIC.iterdir() if f.suffix in _MEDIA_TYPES),
+        ]
+        return Starlette(routes=routes, middleware=[Middleware(GZipMiddleware, compresslevel=1)])
+
+    def _scrape(self, request: Request) -> Response:
+        encode, content_type = choose_encoder(request.headers.get("accept", ""))
+        return Response(encode(self._metrics.registry), headers={"Content-Type": content_type})
+
+    def _api(self, answer: Callable[[QueryParams], Any], turn: asyncio.Lock) -> Endpoint:
+        def respond(query: QueryParams) -> Response:
+            try:
+                if not self._ready.is_set():
+                    raise Unavailable("The server is still opening its data directory.")
+                return JSONResponse(answer(query))
+            except ReplayError as error:
+                failure = error
+            except OSError as error:
+                failure = storage_error(error, "read the steps")
+            status = next(status for kind, status in _STATUSES if isinstance(failure, kind))
+            return JSONResponse({"error": str(failure)}, status)
+
+        async def endpoint(request: Request) -> Response:
+            async with turn:
+                return await run_in_threadpool(respond, request.query_params)
+
+        return endpoint
+
+    def _table(self, query: QueryParams) -> EngineTable:
+        return self._engine.table(limits.check_name("table name", query.get("table")))
+
+    def _tables(self, query: QueryParams) -> dict[str, Any]:
+        states = [table.state for table in open_tables(self._engine)]
+        return {
+            "version": __version__,
+            "tables": [
+                {"name": state.meta.name, "id": f"{state.meta.id:016x}", "steps": state.contents.steps}
+                for state in states
+            ],
+        }
+
+    def _overview(self, query: QueryParams) -> dict[str, Any]:
+        state = self._table(query).state
+        settings, schema = state.meta.settings, state.meta.schema
+        return {
+            "stats": table_stats(state),
+            "settings": settings.to_plain(),
+            "fields": [
+                {
+                    "name": field.name,
+                    "dtype": field.dtype_name,
+                    "shape": field.shape,
+                    "bytes": field.nbytes,
+                    "mutable": settings.is_mutable(field.name),
+                }
+                for field in (schema.fields.values() if schema else ())
+            ],
+            "waiting": _waiting(state),
+            "history": self._activity.history(state),
+            "workers": self._activity.workers(state),
+        }
+
+    def _window(self, query: QueryParams) -> dict[str, Any]:
+        length = _number(query, "length", 1, window.MAX_LENGTH)
+        return window.look(
+            self._table(query),
+            stream=_number(query, "stream", 0, (1 << 32) - 1),
+            start=_number(query, "start", 0, limits.STREAM_STEPS),
+            length=length or 64,
+            containing=query.get("fields", ""),
+        )
+
+    def _contents(self, query: QueryParams) -> dict[str, Any]:
+        table = self._table(query)
+        return {
+            "episodes": episodes.latest(table),
+            "priorities": spreads.priorities(table.state),
+            "ages": spreads.sampled_ages(table.state),
+        }
+
+
+def _file(path: Path) -> Endpoint:
+    content = path.read_bytes()
+
+    async def endpoint(request: Request) -> Response:
+        return Response(content, media_type=_MEDIA_TYPES[path.suffix])
+
+    return endpoint
+
+
+def _number(query: QueryParams, name: str, low: int, high: int) -> int | None:
+    if not (text := query.get(name)):
+        return None
+    value = int(text) if text.isdecimal() and len(text) < 20 else text
+    return limits.check_int(name, value, low, high, InvalidRequest)
+
+
+def _waiting(state: TableState) -> list[dict[str, Any]]:
+    groups: dict[tuple[str, str], list[str]] = {}
+    for role, room in (("learner", state.learners), ("writer", state.writers)):
+        for waiter in room.waiters():
+            groups.setdefault((role, waiter.why), []).append(waiter.who)
+    return [
+        {"role": role, "why": why, "count": len(names), "who": sorted(names)[:_WAITERS_NAMED]}
+        for (role, why), names in groups.items()
+    ]

@@ -1,0 +1,143 @@
+"""One window for the page: where it lies, and its fields."""
+
+import secrets
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from replaysvc.engine.picking import DrawRequest, Shortage
+from replaysvc.engine.state import TableState
+from replaysvc.engine.stream import spans_of
+from replaysvc.engine.table import EngineTable
+from replaysvc.errors import InvalidRequest, NotEnoughData
+from replaysvc.schema import Field
+from replaysvc.server.web import pictures, values
+from replaysvc.server.web.activity import followed_streams
+
+MAX_LENGTH = 1024
+_FIELDS_SHOWN = 32
+_DECODED_BYTES = 32 << 20
+_ATTEMPTS = 4
+
+
+class _Place(NamedTuple):
+    stream: int
+    start: int | None  # None for its newest steps
+    drawn: dict[str, Any] | None = None
+
+
+def look(
+    table: EngineTable, *, stream: int | None, start: int | None, length: int, containing: str
+) -> dict[str, Any]:
+    """The window nearest to the one asked for, or a drawn one if no stream is given."""
+    schema = table.state.schema
+    matching = [field for field in schema.fields.values() if containing in field.name and field.nbytes]
+    shown, marking = matching[:_FIELDS_SHOWN], values.episode_fields(schema)
+    fitting = max(1, _DECODED_BYTES // values.row_bytes(schema, shown + marking))
+    for attempts_left in reversed(range(_ATTEMPTS)):
+        place = _draw(table, min(length, fitting)) if stream is None else _Place(stream, start)
+        try:
+            found = _read(table, place, min(length, fitting), shown, marking, margin=attempts_left < 2)
+            break
+        except InvalidRequest:  # evicted, or found to be damaged, since it was placed
+            if not attempts_left:
+                raise
+    return found | {"shortened": fitting < length, "fields_left_out": len(matching) - len(shown)}
+
+
+def _draw(table: EngineTable, length: int) -> _Place:
+    return _draw_as_learners_do(table) or _draw_evenly(table.state, length)
+
+
+def _draw_as_learners_do(table: EngineTable) -> _Place | None:
+    """Only at a length that is in use: any other would have the whole index walked under its lock."""
+    state = table.state
+    request = DrawRequest(1, evaluation=True, seed=[secrets.randbits(64)])
+    with table.picker.locked(request):
+        if (shape := state.ready_shape()) is None:
+            return None
+        try:
+            picked = table.picker.pick(request, shape, 0)
+        except (Shortage, InvalidRequest):
+            return None
+    drawn = {
+        "length": None if shape.frame_stack else shape.length,
+        "probability": float(picked.probability[0]),
+        "long_term": bool(picked.long_term[0]),
+    }
+    # A transition is filed under the step that follows its observation.
+    return _Place(int(picked.streams[0]), int(picked.starts[0]) - bool(shape.frame_stack), drawn)
+
+
+def _draw_evenly(state: TableState, length: int) -> _Place:
+    spans = [(s.number, s.first, s.next) for s in followed_streams(state) if s.chunks]
+    if not spans:
+        raise NotEnoughData(f"The {state.label} holds no steps.")
+    numbers, firsts, stops = np.array(spans).T
+    starts = np.maximum(stops - firsts - length + 1, 0)
+    if not starts.any():
+        starts += 1  # any stream, as much of it as there is
+    rng = np.random.default_rng()
+    chosen = rng.choice(len(spans), p=starts / starts.sum())
+    return _Place(int(numbers[chosen]), int(firsts[chosen] + rng.integers(starts[chosen])))
+
+
+def _held_spans(state: TableState, number: int, near: int | None) -> tuple[str, list[tuple[int, int]]]:
+    """A stream's worker, and its ranges in the FIFO, after its splice in the reservoir nearest to `near`."""
+    with state.reading():
+        stream, reservoir = state.contents.streams.get(number), state.contents.reservoir
+        if stream is None:
+            raise InvalidRequest(f"The {state.label} has no stream {number}.")
+        chunks, first = stream.chunks, stream.first
+    spans = spans_of(chunks, first)
+    if reservoir is not None and (not spans or (near is not None and near < first)):
+        size, target = reservoir.settings.splice, first if near is None else near
+        with state.reading():
+            starts = [start for owner, start in reservoir.splices() if owner == number and start < first]
+        if starts:
+            start = min(starts, key=lambda start: _distance(target, (start, start + size)))
+            if spans and spans[0][0] <= start + size:
+                spans[0] = start, spans[0][1]
+            else:
+                spans.insert(0, (start, start + size))
+    if not spans:
+        raise InvalidRequest(f"Stream {number} of {state.label} holds no steps.")
+    return str(stream.worker), spans
+
+
+def _distance(position: int, span: tuple[int, int]) -> int:
+    return max(span[0] - position, position + 1 - span[1], 0)
+
+
+def _read(
+    table: EngineTable, place: _Place, length: int, shown: list[Field], marking: list[Field], *, margin: bool
+) -> dict[str, Any]:
+    """With `margin`, keep away from the oldest steps, which a busy table evicts before they can be read."""
+    state = table.state
+    worker, spans = _held_spans(state, place.stream, place.start)
+    wanted = spans[-1][1] if place.start is None else place.start
+    low, high = min(spans, key=lambda span: _distance(wanted, span))
+    earliest = low + (high - low) // 2 if margin else low
+    start = max(low, min(max(wanted, earliest), high - length))
+    stop = min(start + length, high)
+    arrays = values.read(table, place.stream, start, stop, shown + marking)
+    first, last = values.episode_marks({f.name: arrays[f.name] for f in marking}, start, stop - start)
+    with state.reading():
+        index = state.contents.index
+        slots = index.slots(np.full(stop - start, place.stream), np.arange(start, stop))
+        age = index.next_arrival - 1 - int(index.arrivals.take(slots[-1]))
+        weighed = index.priorities if state.meta.settings.prioritized else None
+        priorities = None if weighed is None else weighed.take(slots)
+    return {
+        "stream": place.stream,
+        "worker": worker,
+        "start": start,
+        "stop": stop,
+        "held": [spans[0][0], spans[-1][1]],
+        "age": age,
+        "drawn": place.drawn,
+        "firsts": np.flatnonzero(first).tolist(),
+        "lasts": np.flatnonzero(last).tolist(),
+        "fields": pictures.describe({field.name: arrays[field.name] for field in shown}),
+        "priorities": None if priorities is None else values.for_json(priorities),
+    }
