@@ -1,27 +1,47 @@
-"""How much of the machine this process may use, container limits included."""
+"""How much of the machine this process may use, within the limits of a container, a unit or a batch job."""
 
 import math
 import os
-from pathlib import Path
+from collections.abc import Iterator
+from pathlib import Path, PurePosixPath
 
 _CGROUP = Path("/sys/fs/cgroup")
+_MEMBERSHIP = Path("/proc/self/cgroup")
+_UNLIMITED = 1 << 62  # cgroup v1 writes "no limit" as a number above this
 
 
-def _words(*names: str) -> list[str]:
+def _read(path: Path) -> str:
     try:
-        return [word for name in names for word in (_CGROUP / name).read_text().split()]
+        return path.read_text(errors="replace")
     except OSError:
-        return []
+        return ""
+
+
+def _groups(controller: str) -> Iterator[Path]:
+    """Our group and its ancestors, since each one's limit binds. A container may see only the top."""
+    for line in _read(_MEMBERSHIP).splitlines():
+        controllers, _, name = line.partition(":")[2].partition(":")
+        if not controllers or controller in controllers.split(","):
+            top, group = _CGROUP / controller if controllers else _CGROUP, PurePosixPath(name.lstrip("/"))
+            yield from (top / level for level in (group, *group.parents))
+
+
+def _numbers(group: Path, *files: str) -> list[int]:
+    """Leaves out "max" and "-1", which mean no limit."""
+    return [int(word) for file in files for word in _read(group / file).split() if word.isdigit()]
 
 
 def usable_cpus() -> int:
     cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    quota = _words("cpu.max") or _words("cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us")
-    if len(quota) == 2 and all(word.isdigit() for word in quota):
-        cpus = min(cpus, math.ceil(int(quota[0]) / int(quota[1])))
+    for group in _groups("cpu"):
+        match _numbers(group, "cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us"):
+            case [quota, period]:
+                cpus = min(cpus, math.ceil(quota / period))
     return max(1, cpus)
 
 
 def memory_limit() -> int | None:
-    limit = _words("memory.max") or _words("memory/memory.limit_in_bytes")
-    return int(limit[0]) if limit and limit[0].isdigit() else None
+    limits = (
+        n for group in _groups("memory") for n in _numbers(group, "memory.max", "memory.limit_in_bytes")
+    )
+    return min((limit for limit in limits if limit < _UNLIMITED), default=None)

@@ -1,11 +1,12 @@
 #!/usr/bin/env bash
-# Installs the Debian packages that the system tests use, if any is missing.
+# Installs the programs that the system tests use, if any is missing.
 set -euo pipefail
 
 packages=(
   e2fsprogs iproute2 nftables strace      # power cuts, partitions and injected errors
   buildah podman runc mmdebstrap          # the container image
-  golang-github-containernetworking-plugin-dnsname
+  containernetworking-plugins golang-github-containernetworking-plugin-dnsname  # Compose's network
+  openssl                                 # the API server's signing key
   chromium                                # the web page
 )
 
@@ -20,4 +21,17 @@ done
 if [ ${#missing[@]} -gt 0 ]; then
   apt-get update -qq
   DEBIAN_FRONTEND=noninteractive apt-get install -qq -y --no-install-recommends "${missing[@]}" >/dev/null
+fi
+
+# Debian has no Kubernetes API server, and only an old Compose. tests/system/programs.py looks in this folder.
+tools=${XDG_CACHE_HOME:-$HOME/.cache}/replaysvc/tools
+if [ ! -e "$tools/.installed" ]; then
+  if command -v micromamba >/dev/null; then
+    rm -rf "$tools"
+    micromamba create --quiet --yes --prefix "$tools" --override-channels --channel conda-forge \
+      docker-compose etcd kubernetes-client kubernetes-server
+    touch "$tools/.installed"
+  else
+    echo "No micromamba, so the Compose and Kubernetes tests are skipped unless their programs are on PATH."
+  fi
 fi
