@@ -66,7 +66,7 @@ class Outbox(Sender):
         self._window: float = math.inf
         self._send_at = self._sync_at = math.inf
         self._flush_to = self._flushed = 0
-        self._closing = self._stream_closed = False
+        self._held_back = self._closing = self._stream_closed = False
 
     def open(self, timeout: float) -> Description:
         self._thread.start()
@@ -170,12 +170,13 @@ class Outbox(Sender):
             self._wait(lambda: self._flushed >= target, timeout, "make its steps durable")
 
     def wait_until_accepted(self, timeout: float) -> None:
+        """Or until the table holds the rest back, since it may take the caller's sample to let them in."""
         self.check_usable()
         with self.lock:
             target = self.position
             if self._accepted < target:
                 self._send_at = 0
-                self._wait(lambda: self._accepted >= target, timeout, "deliver its steps")
+                self._wait(lambda: self._accepted >= target or self._held_back, timeout, "deliver its steps")
 
     def finish(self, timeout: float) -> None:
         with self.lock:
@@ -213,7 +214,7 @@ class Outbox(Sender):
         reply, _ = call.exchange(request, [part for block in blocks for part in block.parts])
         with self.lock:
             self._note(reply)
-            self._failure = None
+            self._failure, self._held_back = None, bool(reply.window) and reply.accepted < end
             if request.settle and reply.accepted >= end:
                 self._flushed = reply.durable
             self._stream_closed = request.close

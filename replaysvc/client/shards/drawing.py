@@ -137,7 +137,7 @@ def _common_settings(by_shard: dict[Shard, pb.Measures]) -> TableSettings:
             for name, ours, theirs in settings.changes_to(parse_settings(other.info.settings)):
                 if name in ("selector", "reservoir", "limiter"):
                     raise SettingsError(
-                        f"The {name} of table {quoted(other.info.table)} is {quoted(ours)} on {first.name} but "
-                        f"{quoted(theirs)} on {shard.name}. Make them agree, as table.configure() does."
+                        f"The {name} of table {quoted(other.info.table)} is {quoted(ours)} on {first.name} "
+                        f"but {quoted(theirs)} on {shard.name}. Make them agree with table.configure()."
                     )
     return settings

@@ -105,8 +105,8 @@ def reference(infos: Infos) -> pb.TableInfo:
     for shard, info in known[1:]:
         if info.fields != known[0][1].fields:
             raise SchemaError(
-                f"The table {quoted(info.table)} has other fields, or lays them out otherwise, on {shard.name} "
-                f"than on {known[0][0].name}. These servers cannot be shards of one table."
+                f"The table {quoted(info.table)} has other fields, or lays them out otherwise, on "
+                f"{shard.name} than on {known[0][0].name}. These servers cannot be shards of one table."
             )
     return known[0][1] if known else next(iter(infos.values()))
 

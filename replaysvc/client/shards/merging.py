@@ -26,7 +26,7 @@ def stream_number(stream: int) -> int:
 
 
 def whole_table_id(info: pb.TableInfo) -> int:
-    """A client keeps a table's fields by its id. The table as a whole has none, so its fields serve as one."""
+    """A client keeps a table's fields by its id. The whole table has none, so its fields serve as one."""
     return zlib.crc32(b"".join(field.SerializeToString() for field in info.fields))
 
 
