@@ -39,7 +39,8 @@ def priorities(bench: Bench) -> Iterator[Figure]:
     small.client.call("select", "Prioritized")
     small.kill_and_restart()  # Neither heap holds what is left over from writing.
     for service in (small, large):
-        service.client.call("prioritize", 4 * bench.seconds)
+        # A count, not a time: on any machine it fills the cache and reaches nearly every chunk.
+        service.client.call("scatter_priorities", 1000)
     per_step = (linux.heap(large.pid) - linux.heap(small.pid)) / (STEPS - few)
     small.stop()
     yield Figure("Server heap with priorities", "B/step", [per_step], target=32, lower_is_better=True)

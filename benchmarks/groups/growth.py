@@ -7,9 +7,11 @@ from benchmarks.bench import Bench
 from benchmarks.figures import Figure
 from benchmarks.service import Service
 
+SIZES = (10_000_000, 1_000_000)
+
 
 def scale(bench: Bench) -> Iterator[Figure]:
-    yield from _compare(bench, "one stream", stream_length=10**7)
+    yield from _compare(bench, "one stream", stream_length=max(SIZES))
     yield from _compare(bench, "10,000 streams", stream_length=1000)
 
 
@@ -17,7 +19,7 @@ def _compare(bench: Bench, layout: str, stream_length: int) -> Iterator[Figure]:
     def streams(steps: int) -> int:
         return max(1, steps // stream_length)
 
-    services = [Service.filled(bench, "tiny", steps, streams=streams(steps)) for steps in (10**7, 10**6)]
+    services = [Service.filled(bench, "tiny", steps, streams=streams(steps)) for steps in SIZES]
     clients = [service.client for service in services]
 
     def select(selector: str) -> None:

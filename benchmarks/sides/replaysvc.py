@@ -31,18 +31,18 @@ class Client:
 
     def attach(self, target: str, server: int | None) -> None:
         """`target` is the address of the server with that process id, or else a directory to open."""
-        self._store = replaysvc.connect(target) if server else replaysvc.open(target)
+        self._store = replaysvc.connect(target, timeout=TIMEOUT) if server else replaysvc.open(target)
         self._server = server
 
     def close(self) -> None:
         self._store.close()
 
     @property
-    def _table(self) -> Any:
+    def _table(self) -> replaysvc.Table:
         return self._store.table(TABLE)
 
     def create(self, capacity: int, mutable: list[str]) -> None:
-        self._store.create_table(TABLE, capacity, **({"mutable": mutable} if mutable else {}))
+        self._store.create_table(TABLE, capacity, mutable=mutable)
 
     def select(self, selector: str) -> None:
         self._table.configure(selector=_selector(selector))
@@ -111,6 +111,13 @@ class Client:
     def prioritize(self, seconds: float) -> float:
         rng = np.random.default_rng()
         return self._cycles(seconds, lambda: {"priorities": rng.random((BATCH, LENGTH - 1), np.float32)})
+
+    def scatter_priorities(self, count: int) -> None:
+        table, rng = self._table, np.random.default_rng()
+        with table.batches(BATCH, LENGTH, timeout=TIMEOUT) as batches:
+            for batch in islice(batches, count):
+                table.update(batch.step_ids, priorities=rng.random((BATCH, LENGTH), np.float32))
+        table.flush()
 
     def write_back(self, seconds: float, context_only: bool) -> float:
         values = cycle(datasets.updates())
