@@ -7,10 +7,17 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from replaysvc import __version__
-from replaysvc.cli import demo, serve, stats, verify
+from replaysvc.cli import demo, export, import_, serve, stats, verify
 from replaysvc.errors import ReplayError
 
-_COMMANDS = {"serve": serve, "stats": stats, "verify": verify, "demo": demo}
+_COMMANDS = {
+    "serve": serve,
+    "stats": stats,
+    "verify": verify,
+    "import": import_,
+    "export": export,
+    "demo": demo,
+}
 
 
 class _Parser(argparse.ArgumentParser):

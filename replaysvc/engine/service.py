@@ -9,9 +9,12 @@ import numpy as np
 
 from replaysvc import limits, wire
 from replaysvc.codec import Bytes
+from replaysvc.engine import imports
+from replaysvc.engine.backup import Backup, describe, stream_state
 from replaysvc.engine.ingest import StreamWriter
 from replaysvc.engine.measure import measure
 from replaysvc.engine.picking import DrawRequest, Picked, Plan
+from replaysvc.engine.restore import Restore
 from replaysvc.engine.sampler import Served, WindowRequest
 from replaysvc.engine.stats import list_streams, table_stats
 from replaysvc.engine.store import Engine
@@ -38,13 +41,7 @@ def _disk_errors(method: str) -> Iterator[None]:
 
 
 def _describe(table: EngineTable) -> pb.TableInfo:
-    meta = table.state.meta
-    info = pb.TableInfo(table=meta.name, table_id=meta.id, settings=json.dumps(meta.settings.to_plain()))
-    info.shards = table.state.counters.shards
-    if meta.schema:
-        info.fields.extend(wire.schema_to_wire(meta.schema))
-        info.block_steps = meta.schema.block_steps
-    return info
+    return describe(table.state)
 
 
 class Service:
@@ -64,6 +61,8 @@ class Service:
             ),
             "ListStreams": self._list_streams,
             "Count": self._count,
+            "ListImports": self._list_imports,
+            "PlanImport": self._plan_import,
         }
 
     def call(self, method: str, request: Any) -> Any:
@@ -109,6 +108,21 @@ class Service:
     def _count(self, request: pb.CountRequest) -> pb.CountReply:
         return pb.CountReply(count=self.engine.table(request.table).count(_shape(request)))
 
+    def _list_imports(self, request: pb.TableRequest) -> pb.Imports:
+        state = self.engine.table(request.table).state
+        with state.mutex:
+            streams = list(map(stream_state, state.contents.streams.values()))
+        return pb.Imports(streams=streams, plans=imports.load_or_forget(state).values())
+
+    def _plan_import(self, request: pb.PlanImportRequest) -> pb.Empty:
+        state = self.engine.table(request.table).state
+        state.resources.check_room(request.ByteSize())
+        with self.engine.plans_lock:
+            plans = imports.load_or_forget(state)
+            imports.amend(plans, [request.plan])
+            imports.write(state.directory, plans)
+        return pb.Empty()
+
 
 class Exchanges:
     """One streaming call: a series of requests, each with its reply."""
@@ -118,6 +132,8 @@ class Exchanges:
         self._method = method
         self._caller = caller
         self._writing: tuple[EngineTable, StreamWriter] | None = None
+        self._backup: Backup | None = None
+        self._restore: Restore | None = None
         handlers: dict[str, Callable[[Any, Sequence[Bytes]], Reply]] = {
             "Write": self._write,
             "Sample": self._sample,
@@ -125,6 +141,8 @@ class Exchanges:
             "SampleTransitions": self._sample_transitions,
             "Measure": self._measure,
             "Update": self._update,
+            "Backup": self._next_of_backup,
+            "Restore": self._add_to_restore,
         }
         self._handler = handlers[method]
 
@@ -135,6 +153,8 @@ class Exchanges:
     def close(self) -> None:
         if self._writing:
             self._writing[1].disconnect()
+        if copying := self._backup or self._restore:
+            copying.close()
 
     def _write(self, request: pb.WriteRequest, payload: Sequence[Bytes]) -> Reply:
         reply = pb.WriteReply()
@@ -219,13 +239,27 @@ class Exchanges:
     def _update(self, request: pb.UpdateRequest, payload: Sequence[Bytes]) -> Reply:
         table = self._engine.table(request.table)
         ids, priorities, *parts = payload if len(payload) >= 2 else (*payload, b"", b"")[:2]
-        ticket = table.updates.apply(ids, priorities, request.keys, request.runs, parts)
+        with self._engine.update_gate.gen_rlock():
+            ticket = table.updates.apply(ids, priorities, request.keys, request.runs, parts)
         if request.sync:
             table.patching.flush()
             table.upkeep.try_pass(settle=True)
         return pb.UpdateReply(
             epoch=table.state.epoch, ticket=ticket, durable=table.patching.durable_ticket
         ), ()
+
+    def _next_of_backup(self, request: pb.TableRequest, payload: Sequence[Bytes]) -> Reply:
+        if self._backup is None:
+            state = self._engine.table(request.table).state
+            self._backup = Backup(state, self._engine.update_gate.gen_wlock())
+        return self._backup.next_part()
+
+    def _add_to_restore(self, request: pb.CopyPart, payload: Sequence[Bytes]) -> Reply:
+        self._restore = self._restore or Restore(self._engine, request)
+        self._restore.add(request, payload)
+        if request.last:
+            self._restore = None
+        return pb.Empty(), ()
 
 
 def _draw_request(draw: pb.Draw) -> DrawRequest:

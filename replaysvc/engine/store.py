@@ -8,6 +8,8 @@ import threading
 import time
 from collections.abc import Mapping
 
+from readerwriterlock.rwlock import RWLockFair
+
 from replaysvc import limits
 from replaysvc.engine.recovery import recover
 from replaysvc.engine.resources import Resources
@@ -16,9 +18,11 @@ from replaysvc.engine.table import EngineTable
 from replaysvc.errors import (
     Closed,
     InvalidRequest,
+    SchemaError,
     SettingsError,
     StorageError,
     TableNotFound,
+    Unavailable,
     quoted,
     suggestion,
 )
@@ -34,6 +38,10 @@ from replaysvc.storage.survey import Survey, survey
 DEFAULT_CACHE_SIZE = 256 << 20
 # Named by a random id, so that no name from a user ever becomes a path.
 TABLE_DIRECTORY = re.compile(r"table-[0-9a-f]{16}")
+
+
+def _folder(table_id: int) -> str:
+    return f"table-{table_id:016x}"
 
 
 class Engine:
@@ -52,6 +60,9 @@ class Engine:
         self._tables: dict[str, EngineTable] = {}  # replaced whole, so lookups need no lock
         self._lock = threading.Lock()
         self._closed = False
+        # Updates share it, and a backup takes it alone for a moment, so that it holds no half of one.
+        self.update_gate = RWLockFair()
+        self.plans_lock = threading.Lock()  # for the tables' records of imports
         try:
             self._make_directory(self.path)
             self._directory_lock = DirectoryLock(self.path)
@@ -83,11 +94,14 @@ class Engine:
             if name.endswith(TEMPORARY) and TABLE_DIRECTORY.fullmatch(name.removesuffix(TEMPORARY)):
                 remove_tree(fs, f"{self.path}/{name}")
         fs.sync_directory(self.path)
+        # An earlier start may have died between making the directory and syncing its parent.
+        with contextlib.suppress(OSError):  # the parent may not be ours to read
+            fs.sync_directory(os.path.dirname(self.path))
         while surveys:
             found = surveys.pop()
             if found.meta is None:
                 logger.error("%s is too damaged to open, and is left as it is", found.directory.path)
-            elif found.meta.name in self._tables:
+            elif found.meta.name in self._tables or self._has_id(found.meta.id):
                 raise StorageError(
                     f"Two folders of {self.path} hold the table {quoted(found.meta.name)}. Move one out."
                 )
@@ -154,43 +168,110 @@ class Engine:
             )
         return table
 
-    def _create(self, name: str, settings: TableSettings, fields: Mapping[str, Spec] | None) -> EngineTable:
+    def _check_table_limit(self) -> None:
         if len(self._tables) >= limits.TABLES:
             raise InvalidRequest(
                 f"The store has {limits.TABLES} tables, which is the limit. Delete one first."
             )
-        fs = self.resources.fs
+
+    def _create(self, name: str, settings: TableSettings, fields: Mapping[str, Spec] | None) -> EngineTable:
+        self._check_table_limit()
         schema = Schema.lay_out(fields, settings.is_mutable) if fields else None
         described = TableMeta(secrets.randbits(64), name, settings, schema)
-        folder = f"table-{described.id:016x}"
-        draft = Directory(f"{self.path}/{folder}{TEMPORARY}", self.resources.open_files)
+        draft = self.make_draft()
         try:
-            fs.make_directory(draft.path)
             draft.write_whole(log.NAME, [records.header(format.LOG)])
             meta.write(draft, described)
-            fs.rename(draft.path, f"{self.path}/{folder}")
-            fs.sync_directory(self.path)
-            table = self._start(self._survey(folder))
+            table = self._start_draft(draft, described)
         except OSError:
-            # Left behind, it would come back beside the table that a second try makes.
             with contextlib.suppress(OSError):
-                fs.rename(f"{self.path}/{folder}", draft.path)
-            with contextlib.suppress(OSError):
-                remove_tree(fs, draft.path)
+                remove_tree(draft.fs, draft.path)
             raise
         logger.info("%s: created with capacity %d", table.state.label, settings.capacity)
         return table
 
+    def make_draft(self) -> Directory:
+        """An empty folder for a table that is being made. The next start deletes it."""
+        path = f"{self.path}/{_folder(secrets.randbits(64))}{TEMPORARY}"
+        self.resources.fs.make_directory(path)
+        return Directory(path, self.resources.open_files)
+
+    def _start_draft(self, draft: Directory, described: TableMeta) -> EngineTable:
+        fs, folder = self.resources.fs, _folder(described.id)
+        try:
+            fs.rename(draft.path, f"{self.path}/{folder}")
+            fs.sync_directory(self.path)
+            return self._start(self._survey(folder))
+        except Exception:
+            # Left behind, it would come back beside the table that a second try makes.
+            with contextlib.suppress(OSError):
+                fs.rename(f"{self.path}/{folder}", draft.path)
+            raise
+
+    def _has_id(self, table_id: int) -> bool:
+        return any(table.state.meta.id == table_id for table in self._tables.values())
+
+    def is_free(self, described: TableMeta) -> bool:
+        """Whether a new table may have this id. It leads every step id, so no two may share one."""
+        taken = self.resources.fs.is_directory(f"{self.path}/{_folder(described.id)}")
+        return not (taken or self._has_id(described.id))
+
+    def check_adoptable(self, described: TableMeta) -> None:
+        """A copy may take the place of a table that was never written to, such as one from a config file."""
+        self._check_open()
+        if (table := self._tables.get(described.name)) is None:
+            self._check_table_limit()
+            return
+        state = table.state
+        if state.contents.streams or state.contents.index.next_arrival:
+            raise SettingsError(
+                f"The {state.label} exists and has been written to, so it cannot be restored."
+            )
+        ours, theirs = state.meta.schema, described.schema
+        if ours and (difference := ours.difference(theirs.specs if theirs else {})):
+            raise SchemaError(f"The {state.label} exists with other fields than the copy: {difference}.")
+
+    def adopt(self, draft: Directory, described: TableMeta) -> None:
+        """Make a table of a draft that is complete and durable."""
+        with self._lock:
+            replaced = self._tables.get(described.name)
+            with replaced.state.mutex if replaced else contextlib.nullcontext():
+                self.check_adoptable(described)
+                if not self.is_free(described):
+                    raise SettingsError("The same copy was restored under another name meanwhile. Try again.")
+                if replaced:  # learners that wait for its first steps will ask again
+                    replaced.state.end(Unavailable(f"The {replaced.state.label} is being restored."))
+            try:
+                if replaced:
+                    self._remove(replaced)
+                table = self._start_draft(draft, described)
+            finally:
+                if replaced:
+                    self._unpublish_if_gone(replaced)
+            if replaced:
+                table.configure(replaced.state.meta.settings.to_plain())
+                table.share_among(replaced.state.counters.shards, only_raise=True)
+        logger.info("%s: restored with %d steps", table.state.label, table.state.contents.steps)
+
+    def _remove(self, table: EngineTable) -> None:
+        path = table.state.directory.path
+        table.abandon(TableNotFound(f"The {table.state.label} was deleted."))
+        self.resources.fs.rename(path, path + TEMPORARY)
+        self.resources.fs.sync_directory(self.path)
+        remove_tree(self.resources.fs, path + TEMPORARY)
+
+    def _unpublish_if_gone(self, table: EngineTable) -> None:
+        """While its folder is there, its name must stay taken."""
+        if not self.resources.fs.is_directory(table.state.directory.path):
+            self._publish({name: kept for name, kept in self._tables.items() if kept is not table})
+
     def delete_table(self, name: str) -> None:
-        fs = self.resources.fs
         with self._lock:
             table = self.table(name)
-            path = table.state.directory.path
-            table.abandon(TableNotFound(f"The table {quoted(name)} was deleted."))
-            fs.rename(path, path + TEMPORARY)
-            self._publish({other: kept for other, kept in self._tables.items() if other != name})
-            fs.sync_directory(self.path)
-            remove_tree(fs, path + TEMPORARY)
+            try:
+                self._remove(table)
+            finally:
+                self._unpublish_if_gone(table)
         logger.info("%s: deleted", table.state.label)
 
     def refuse_calls(self) -> None:

@@ -401,3 +401,77 @@ class UpdateReply(_message.Message):
     ticket: int
     durable: int
     def __init__(self, epoch: _Optional[int] = ..., ticket: _Optional[int] = ..., durable: _Optional[int] = ...) -> None: ...
+
+class ImportPlan(_message.Message):
+    __slots__ = ("token", "keep", "keys", "lengths")
+    TOKEN_FIELD_NUMBER: _ClassVar[int]
+    KEEP_FIELD_NUMBER: _ClassVar[int]
+    KEYS_FIELD_NUMBER: _ClassVar[int]
+    LENGTHS_FIELD_NUMBER: _ClassVar[int]
+    token: bytes
+    keep: int
+    keys: bytes
+    lengths: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, token: _Optional[bytes] = ..., keep: _Optional[int] = ..., keys: _Optional[bytes] = ..., lengths: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class PlanImportRequest(_message.Message):
+    __slots__ = ("table", "plan")
+    TABLE_FIELD_NUMBER: _ClassVar[int]
+    PLAN_FIELD_NUMBER: _ClassVar[int]
+    table: str
+    plan: ImportPlan
+    def __init__(self, table: _Optional[str] = ..., plan: _Optional[_Union[ImportPlan, _Mapping]] = ...) -> None: ...
+
+class StreamState(_message.Message):
+    __slots__ = ("id", "token", "worker", "first", "next", "closed")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    TOKEN_FIELD_NUMBER: _ClassVar[int]
+    WORKER_FIELD_NUMBER: _ClassVar[int]
+    FIRST_FIELD_NUMBER: _ClassVar[int]
+    NEXT_FIELD_NUMBER: _ClassVar[int]
+    CLOSED_FIELD_NUMBER: _ClassVar[int]
+    id: int
+    token: bytes
+    worker: Worker
+    first: int
+    next: int
+    closed: bool
+    def __init__(self, id: _Optional[int] = ..., token: _Optional[bytes] = ..., worker: _Optional[_Union[Worker, _Mapping]] = ..., first: _Optional[int] = ..., next: _Optional[int] = ..., closed: bool = ...) -> None: ...
+
+class Imports(_message.Message):
+    __slots__ = ("plans", "streams")
+    PLANS_FIELD_NUMBER: _ClassVar[int]
+    STREAMS_FIELD_NUMBER: _ClassVar[int]
+    plans: _containers.RepeatedCompositeFieldContainer[ImportPlan]
+    streams: _containers.RepeatedCompositeFieldContainer[StreamState]
+    def __init__(self, plans: _Optional[_Iterable[_Union[ImportPlan, _Mapping]]] = ..., streams: _Optional[_Iterable[_Union[StreamState, _Mapping]]] = ...) -> None: ...
+
+class CopyPart(_message.Message):
+    __slots__ = ("info", "counters", "steps", "streams", "plans", "stream", "start", "ends_chunk", "damage", "last", "sizes", "checksum", "data")
+    INFO_FIELD_NUMBER: _ClassVar[int]
+    COUNTERS_FIELD_NUMBER: _ClassVar[int]
+    STEPS_FIELD_NUMBER: _ClassVar[int]
+    STREAMS_FIELD_NUMBER: _ClassVar[int]
+    PLANS_FIELD_NUMBER: _ClassVar[int]
+    STREAM_FIELD_NUMBER: _ClassVar[int]
+    START_FIELD_NUMBER: _ClassVar[int]
+    ENDS_CHUNK_FIELD_NUMBER: _ClassVar[int]
+    DAMAGE_FIELD_NUMBER: _ClassVar[int]
+    LAST_FIELD_NUMBER: _ClassVar[int]
+    SIZES_FIELD_NUMBER: _ClassVar[int]
+    CHECKSUM_FIELD_NUMBER: _ClassVar[int]
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    info: TableInfo
+    counters: str
+    steps: int
+    streams: _containers.RepeatedCompositeFieldContainer[StreamState]
+    plans: _containers.RepeatedCompositeFieldContainer[ImportPlan]
+    stream: int
+    start: int
+    ends_chunk: bool
+    damage: _containers.RepeatedScalarFieldContainer[str]
+    last: bool
+    sizes: _containers.RepeatedScalarFieldContainer[int]
+    checksum: int
+    data: bytes
+    def __init__(self, info: _Optional[_Union[TableInfo, _Mapping]] = ..., counters: _Optional[str] = ..., steps: _Optional[int] = ..., streams: _Optional[_Iterable[_Union[StreamState, _Mapping]]] = ..., plans: _Optional[_Iterable[_Union[ImportPlan, _Mapping]]] = ..., stream: _Optional[int] = ..., start: _Optional[int] = ..., ends_chunk: bool = ..., damage: _Optional[_Iterable[str]] = ..., last: bool = ..., sizes: _Optional[_Iterable[int]] = ..., checksum: _Optional[int] = ..., data: _Optional[bytes] = ...) -> None: ...

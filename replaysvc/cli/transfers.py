@@ -1,0 +1,30 @@
+"""What `import` and `export` share."""
+
+import argparse
+import contextlib
+from typing import TYPE_CHECKING
+
+from replaysvc.cli.flags import connect_with_flags
+from replaysvc.client.store import Store
+
+if TYPE_CHECKING:
+    from replaysvc.transfer import Report
+
+PLACE = "an address, a comma-separated list of shards, or a data directory"
+
+
+def reach_with_flags(
+    place: str, arguments: argparse.Namespace
+) -> contextlib.AbstractContextManager[Store | str]:
+    from replaysvc.transfer.places import is_address
+
+    return connect_with_flags(place, arguments) if is_address(place) else contextlib.nullcontext(place)
+
+
+def conclude(summary: str, report: "Report") -> int:
+    already = f" {report.already:,} were already there." if report.already else ""
+    skipped = (
+        f" Skipped {len(report.skipped):,} damaged or mismatched, named above." if report.skipped else ""
+    )
+    print(f"{summary}{already}{skipped}")
+    return 1 if report.skipped else 0

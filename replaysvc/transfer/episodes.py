@@ -1,0 +1,68 @@
+"""Folders of one .npz for each episode, as DreamerV2 and dreamerv3-torch write them."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from replaysvc import tokens
+from replaysvc.client.values import count_steps
+from replaysvc.schema import Spec
+from replaysvc.transfer import npz
+from replaysvc.transfer.pieces import Piece, Source, Steps, Unreadable
+
+_FOLDERS = (".", "train_eps", "train_episodes")
+_NAME = re.compile(r"\d{8}T\d{6}.*-\d+\.npz", re.ASCII)
+
+
+@dataclass
+class _Episode(Piece):
+    """Episodes share a stream, so one that lacks `is_first` gets it."""
+
+    path: Path
+
+    def _check(self, archive: npz.Archive) -> npz.Archive:
+        if _key(self.path, archive) != self.key:
+            raise Unreadable("it changed during the import")
+        return archive
+
+    def specs(self) -> dict[str, Spec]:
+        with npz.open_archive(self.path) as archive:
+            return {"is_first": ("bool", ())} | self._check(archive).specs
+
+    def read(self) -> Iterator[Steps]:
+        with npz.open_archive(self.path) as archive:
+            for number, steps in enumerate(self._check(archive).slices()):
+                is_first = np.zeros(count_steps(steps), bool)
+                is_first[0] = number == 0
+                yield {"is_first": is_first} | steps
+
+
+def _key(path: Path, archive: npz.Archive) -> bytes:
+    return tokens.digest("episode", path.name, archive.steps, archive.checksums)
+
+
+def find_files(directory: Path) -> list[Path]:
+    """Beside files that are named as those tools name them, any other .npz is a stray."""
+    listed = [npz.list_files(directory / folder) for folder in _FOLDERS if (directory / folder).is_dir()]
+    named = [[path for path in paths if _NAME.fullmatch(path.name)] for paths in listed]
+    return sorted(next(filter(None, [*named, *listed]), []), key=_in_natural_order)
+
+
+def _in_natural_order(path: Path) -> tuple[list[str], str]:
+    return [part.zfill(32) if part.isdigit() else part for part in re.split(r"(\d+)", path.name)], path.name
+
+
+def scan(directory: Path) -> Source:
+    source = Source([[]], of_episodes=True)
+    for number, path in enumerate(find_files(directory)):
+        try:
+            with npz.open_archive(path) as archive:
+                source.chains[-1].append(
+                    _Episode(str(path), _key(path, archive), archive.steps, (number,), path)
+                )
+        except Unreadable as problem:
+            source.break_chain(f"{path}: {problem}")
+    return source

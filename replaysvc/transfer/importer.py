@@ -1,0 +1,125 @@
+"""Writes a foreign source's pieces into a table, each step once however often it is run."""
+
+import itertools
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+
+from replaysvc.client import values
+from replaysvc.client.link import Link
+from replaysvc.errors import ReplayError, SchemaError
+from replaysvc.schema import Schema, Spec
+from replaysvc.settings import TableSettings
+from replaysvc.transfer.ledger import Ledger
+from replaysvc.transfer.pieces import Piece, Source, Steps, Unreadable, drop_first
+from replaysvc.transfer.places import Endpoint
+from replaysvc.transfer.report import Tally
+from replaysvc.transfer.writers import Writers
+
+_LEAST_CAPACITY = 1_000_000
+_PIECES_POLLED = 128
+_HELD_BYTES = 128 << 20  # a larger piece is read twice: once to check it, and once to write it
+
+
+def import_source(source: Source, target: Endpoint, capacity: int | None, tally: Tally) -> None:
+    for problem in source.problems:
+        tally.skip(problem)
+    ledger = Ledger(target)
+    chains = _cut(source.chains, len(target.shards) if source.of_episodes else 1)
+    queue = sorted(
+        (piece.order, number, at)
+        for number, chain in enumerate(chains)
+        for at, piece in enumerate(chain)
+        if ledger.missing(piece)
+    )
+    pending = [chains[number][at] for _, number, at in queue]
+    total = sum(piece.steps for chain in chains for piece in chain)
+    tally.already = total - sum(map(ledger.missing, pending))
+    if (specs := _commonest_specs(pending, tally)) is None:
+        return
+    settings = TableSettings(
+        capacity or max(_LEAST_CAPACITY, total * len(target.shards)), mutable=source.mutable
+    )
+    schema = target.prepare(settings, specs).schema
+    homes, incoming = _assign_shards(chains, target.shards, ledger)
+    target.warn_of_overflow(incoming, tally)
+
+    tally.begin("Importing", total - tally.already)
+    with Writers() as writers:
+        for (_, number, at), piece in zip(queue, pending, strict=True):
+            try:
+                slices = _checked(piece, schema)
+                slot = ledger.begin(chains[number], at, homes[number])
+                writer = writers.switch_to(slot.stream.shard, slot.stream.token, f"import-{number}")
+                if writer.position < slot.start:
+                    raise ReplayError(
+                        "The table lost steps while they were being imported. Run the import again."
+                    )
+                for steps in drop_first(writer.position - slot.start, slices):
+                    writer.extend(steps)
+                    tally.advance(values.count_steps(steps))
+            except Unreadable as problem:
+                tally.skip(f"{piece.label}: {problem}")
+                continue
+            slot.stream.position = slot.start + piece.steps
+            if at == len(chains[number]) - 1:
+                writers.close(slot.stream.token)
+
+
+def _cut(chains: list[list[Piece]], ways: int) -> list[list[Piece]]:
+    edges = [(chain, [len(chain) * way // ways for way in range(ways + 1)]) for chain in chains]
+    return [chain[low:high] for chain, ends in edges for low, high in itertools.pairwise(ends) if low < high]
+
+
+def _commonest_specs(pieces: Sequence[Piece], tally: Tally) -> dict[str, Spec] | None:
+    """By vote, so that one odd file cannot fix a new table's fields. None if no piece is readable."""
+    votes: Counter[frozenset[tuple[str, Spec]]] = Counter()
+    in_order: dict[frozenset[tuple[str, Spec]], dict[str, Spec]] = {}
+    problems = []
+    stride = 1 + len(pieces) // _PIECES_POLLED
+    for offset in range(stride):
+        for piece in pieces[offset::stride]:
+            try:
+                specs = piece.specs()
+            except Unreadable as problem:
+                problems.append(f"{piece.label}: {problem}")
+            else:
+                votes[frozenset(specs.items())] += 1
+                in_order.setdefault(frozenset(specs.items()), specs)
+        if votes:
+            return in_order[votes.most_common(1)[0][0]]
+    for line in problems:
+        tally.skip(line)
+    return None
+
+
+def _assign_shards(
+    chains: list[list[Piece]], shards: list[Link], ledger: Ledger
+) -> tuple[list[Link], list[int]]:
+    """Each chain's shard, and the steps that each shard will get."""
+    incoming = dict.fromkeys(shards, 0)
+    homes = []
+    for chain in chains:
+        homes.append(ledger.shard_of(chain) or min(shards, key=incoming.__getitem__))
+        incoming[homes[-1]] += sum(map(ledger.missing, chain))
+    return homes, list(incoming.values())
+
+
+def _checked(piece: Piece, schema: Schema) -> Iterable[Steps]:
+    """All of the piece has been read once and found to fit by the time this returns."""
+    specs = piece.specs()
+    if {name: shape for name, (_, shape) in specs.items()} != {n: f.shape for n, f in schema.fields.items()}:
+        raise Unreadable(f"it does not match the table, whose {schema.difference(specs)}")
+    if piece.steps * schema.step_bytes <= _HELD_BYTES:
+        return list(_converted(piece, schema))
+    for _ in _converted(piece, schema):
+        pass
+    return _converted(piece, schema)
+
+
+def _converted(piece: Piece, schema: Schema) -> Iterator[Steps]:
+    for steps in piece.read():
+        try:
+            leading = (values.count_steps(steps),)
+            yield {name: values.convert(field, steps[name], leading) for name, field in schema.fields.items()}
+        except SchemaError as error:
+            raise Unreadable(f"it does not match the table. {error}") from None

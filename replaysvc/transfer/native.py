@@ -1,0 +1,187 @@
+"""Backups: data directories that hold a table bit for bit."""
+
+import contextlib
+import dataclasses
+from collections.abc import Generator, Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from replaysvc import step_ids, tokens, wire
+from replaysvc.client.link import Link
+from replaysvc.client.table import Table
+from replaysvc.client.values import count_steps
+from replaysvc.engine.backup import Part
+from replaysvc.engine.store import TABLE_DIRECTORY
+from replaysvc.errors import InvalidRequest, SchemaError, quoted
+from replaysvc.storage.block import MARK
+from replaysvc.storage.directory import TEMPORARY
+from replaysvc.transfer.pieces import drop_first
+from replaysvc.transfer.places import Endpoint, reach
+from replaysvc.transfer.report import Tally
+from replaysvc.transfer.stored import SHARD_FOLDER, StoredTable, Stretch
+from replaysvc.transfer.writers import Writers
+from replaysvc.v1 import replay_pb2 as pb
+
+
+def download(shard: Link) -> Generator[Part, None, None]:
+    """The parts of a live table, as it is when the first is taken."""
+    shard.describe()  # waits for a server that is starting, as a streaming call does not
+    with contextlib.closing(shard.transport.start("Backup")) as call:
+        while True:
+            part, payload = call.exchange(pb.TableRequest(table=shard.name))
+            yield part, payload
+            if part.last:
+                return
+
+
+def _upload(header: pb.CopyPart, parts: Iterator[Part], shard: Link, tally: Tally) -> None:
+    header.info.table = shard.name
+    with contextlib.closing(shard.transport.start("Restore")) as call:
+        call.exchange(header)
+        for part, payload in parts:
+            for problem in part.damage:
+                tally.skip(problem)
+            steps = len(payload[0]) // MARK.itemsize if payload else 0
+            call.exchange(part, payload)
+            tally.advance(steps)
+
+
+def _copy(sources: Sequence[Iterator[Part]], shards: Sequence[Link], activity: str, tally: Tally) -> None:
+    headers = [next(parts)[0] for parts in sources]  # so that shards are frozen at nearly one moment
+    tally.begin(activity, sum(header.steps for header in headers))
+    for header, parts, shard in zip(headers, sources, shards, strict=True):
+        _upload(header, parts, shard, tally)
+    # What was counted includes evicted steps that share a chunk with live ones.
+    tally.steps = sum(len(Table(shard)) for shard in shards)
+
+
+def back_up(sources: Sequence[Iterator[Part]], name: str, directory: Path, tally: Tally) -> None:
+    """`directory` may hold backups of other tables."""
+    folders = [directory / SHARD_FOLDER.format(number) for number in range(len(sources))]
+    for path in directory.glob("[!.]*"):
+        ours = (
+            path in folders
+            if len(sources) > 1
+            else TABLE_DIRECTORY.fullmatch(path.name.removesuffix(TEMPORARY))
+        )
+        if not ours and path.name != "lost+found":
+            raise InvalidRequest(
+                f"{directory} holds {quoted(path.name)}. Export to a new or empty directory."
+            )
+    with contextlib.ExitStack() as stores:
+        targets = [
+            stores.enter_context(reach(path, name)) for path in (folders if sources[1:] else [directory])
+        ]
+        if any(target.describe() for target in targets):
+            raise InvalidRequest(
+                f"{directory} already holds a table {quoted(name)}. Export to another directory."
+            )
+        _copy(sources, [target.shards[0] for target in targets], "Backing up", tally)
+
+
+def restore(table: StoredTable, target: Endpoint, capacity: int | None, tally: Tally) -> None:
+    """An exact copy where the target has no streams and as many shards. Otherwise the steps are added."""
+    found = target.imports()
+    shards = len(target.shards)
+    fits = len(table.shards) == shards and all(shard.frozen.info.shards <= shards for shard in table.shards)
+    existing = target.describe()
+    if not fits or any(one.streams for one in found) or (existing is None and capacity is not None):
+        _merge(table, target, found, capacity, tally)
+        return
+    if existing:
+        target.warn_of_overflow([shard.state.contents.steps for shard in table.shards], tally)
+    _copy([shard.parts() for shard in table.shards], target.shards, "Restoring", tally)
+
+
+@dataclasses.dataclass
+class _Destination:
+    """The stream that continues one of the backup's, at the same positions."""
+
+    shard: Link
+    token: bytes
+    position: int = 0
+    number: int | None = None
+    had: int = 0  # its position before this run
+
+
+def _merge(
+    table: StoredTable, target: Endpoint, found: list[pb.Imports], capacity: int | None, tally: Tally
+) -> None:
+    for shard in table.shards:
+        for problem in shard.damage:
+            tally.skip(problem)
+    settings, specs = table.shards[0].state.meta.settings, table.schema.specs
+    schema = target.prepare(settings.with_changes({"capacity": capacity or settings.capacity}), specs).schema
+    if difference := schema.difference(specs):
+        raise SchemaError(f"The backup does not match the table {quoted(target.name)}, whose {difference}.")
+    stretches = sorted(table.stretches(), key=lambda stretch: -table.age(stretch, stretch.start))
+    destinations, incoming = _choose_destinations(stretches, target.shards, found)
+    tally.already = sum(stretch.stop - stretch.start for stretch in stretches) - sum(incoming)
+    target.warn_of_overflow(incoming, tally)
+    tally.begin("Importing", sum(incoming))
+    with Writers() as writers:
+        for stretch in stretches:
+            to = destinations[stretch.stream.token]
+            if stretch.stop <= to.position or (slices := table.read(stretch, tally)) is None:
+                continue
+            if to.position < stretch.start:
+                writers.close(to.token)
+                _skip_to(stretch, to)
+            writer = writers.switch_to(to.shard, to.token, wire.worker_from_wire(stretch.stream.worker))
+            for steps in drop_first(writer.position - stretch.start, slices):
+                writer.extend(steps)
+                tally.advance(count_steps(steps))
+            to.position, to.number = stretch.stop, writer.stream
+    _copy_priorities(stretches, destinations, target.shards)
+
+
+def _choose_destinations(
+    stretches: list[Stretch], shards: list[Link], found: list[pb.Imports]
+) -> tuple[dict[bytes, _Destination], list[int]]:
+    """By the backup's tokens; and the steps that each shard will get."""
+    present = {
+        stream.token: _Destination(shard, stream.token, stream.next, stream.id, had=stream.next)
+        for shard, one in zip(shards, found, strict=True)
+        for stream in one.streams
+    }
+    by_token: dict[bytes, list[Stretch]] = {}
+    for stretch in stretches:
+        by_token.setdefault(stretch.stream.token, []).append(stretch)
+    destinations, incoming = {}, dict.fromkeys(shards, 0)
+    for token, own in by_token.items():
+        marked = tokens.for_import(token)
+        emptiest = min(shards, key=incoming.__getitem__)
+        to = destinations[token] = present.get(token) or present.get(marked) or _Destination(emptiest, marked)
+        incoming[to.shard] += sum(max(0, stretch.stop - max(stretch.start, to.position)) for stretch in own)
+    return destinations, list(incoming.values())
+
+
+def _skip_to(stretch: Stretch, to: _Destination) -> None:
+    """Opening a stream beyond its end leaves a gap, which no window spans."""
+    opening = pb.OpenStream(
+        table=to.shard.name,
+        token=to.token,
+        worker=stretch.stream.worker,
+        position=stretch.start,
+        unlimited=True,
+    )
+    with contextlib.closing(to.shard.transport.start("Write")) as call:
+        call.exchange(pb.WriteRequest(open=opening))
+
+
+def _copy_priorities(
+    stretches: list[Stretch], destinations: dict[bytes, _Destination], shards: list[Link]
+) -> None:
+    """For every step that a merge brought, so that a run after an interrupted one leaves none out."""
+    table_ids = {shard: shard.describe().id for shard in shards}
+    for stretch in stretches:
+        to, source = destinations[stretch.stream.token], stretch.shard
+        start = stretch.start if tokens.is_imported(to.token) else max(stretch.start, to.had)
+        priorities = source.frozen.priorities(stretch.stream.id, start, stretch.stop)
+        if priorities is not None and to.number is not None and len(priorities):
+            place = np.array([[to.number], [int.from_bytes(to.token[:3], "big")], [start]])
+            ids = step_ids.expand(step_ids.pack(table_ids[to.shard], *place), len(priorities))
+            Table(to.shard).update(ids[0], priorities=priorities)
+    for shard in shards:
+        Table(shard).flush()

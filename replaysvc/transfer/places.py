@@ -1,0 +1,126 @@
+"""The store at one end of a transfer: a server, shards, or a data directory."""
+
+import contextlib
+import json
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import TypeAlias
+
+import replaysvc
+from replaysvc import limits, wire
+from replaysvc.client.description import Description
+from replaysvc.client.link import Link
+from replaysvc.client.shards.transport import ShardedTransport
+from replaysvc.client.store import Store
+from replaysvc.client.table import Table
+from replaysvc.credentials import FilePath
+from replaysvc.errors import InvalidRequest, TableNotFound, quoted
+from replaysvc.policies import share_of
+from replaysvc.schema import Spec
+from replaysvc.settings import TableSettings
+from replaysvc.transfer.report import Tally
+from replaysvc.v1 import replay_pb2 as pb
+
+Place: TypeAlias = Table | Store | FilePath | Sequence[str]
+
+
+def is_address(place: object) -> bool:
+    """Text with a colon before any slash is an address, unless a directory has that name."""
+    return isinstance(place, str) and bool(re.match(r"[^/]*:", place)) and not os.path.isdir(place)
+
+
+def directory_of(place: object) -> Path | None:
+    return as_path(place) if isinstance(place, str | os.PathLike) and not is_address(place) else None
+
+
+def as_path(path: object) -> Path:
+    if not isinstance(path, str | os.PathLike) or not os.fspath(path) or "\0" in os.fsdecode(path):
+        raise InvalidRequest(f"A directory must be a path, not {quoted(path)}.")
+    return Path(os.fsdecode(path)).expanduser()
+
+
+def table_name(place: Place, name: str | None) -> str:
+    if isinstance(place, Table):
+        if name not in (None, place.name):
+            raise InvalidRequest(f"Two tables were given: {quoted(place.name)} and {quoted(name)}.")
+        return place.name
+    return limits.check_name("table name", name)
+
+
+class Endpoint:
+    """A table that need not exist yet. Transfers talk to each of its shards directly."""
+
+    def __init__(self, link: Link) -> None:
+        self.name = name = link.name
+        self._whole, transport = link, link.transport
+        remotes = transport._remotes if isinstance(transport, ShardedTransport) else [transport]
+        self.shards = [Link(remote, name) for remote in remotes]
+
+    def describe(self) -> Description | None:
+        try:
+            return self._whole.describe()
+        except TableNotFound:
+            return None
+
+    def check_and_settle(self) -> None:
+        """Raise unless the table exists, and let the updates made through its store reach it."""
+        self._whole.describe()
+        self._whole.wait_for_updates()
+
+    def prepare(self, settings: TableSettings, specs: Mapping[str, Spec]) -> Description:
+        """Create the table unless it exists, and give it these fields unless it has some."""
+        if self.describe() is None:
+            plain = json.dumps(settings.to_plain())
+            self._whole.ask("CreateTable", pb.CreateTableRequest(table=self.name, settings=plain))
+        request = pb.DeclareFieldsRequest(table=self.name, fields=wire.specs_to_wire(specs))
+        return self._whole.describe("DeclareFields", request)
+
+    def imports(self) -> list[pb.Imports]:
+        """Of each shard."""
+        found = []
+        for shard in self.shards:
+            try:
+                found.append(shard.ask("ListImports"))
+            except TableNotFound:
+                found.append(pb.Imports())
+        return found
+
+    def warn_of_overflow(self, incoming: Sequence[int], tally: Tally) -> None:
+        """`incoming` has the steps that each shard is about to get."""
+        for shard, steps in zip(self.shards, incoming, strict=True):
+            info = shard.ask("DescribeTable")
+            settings = Description(info).settings
+            capacity, present = share_of(settings.capacity, info.shards or 1), len(Table(shard))
+            if steps and steps + present > capacity:
+                where = f" at {shard.transport.name}" if len(self.shards) > 1 else ""
+                outcome = (
+                    "Its writers will wait until learners have taken the excess."
+                    if settings.is_queue
+                    else f"The oldest {steps + present - capacity:,} will be evicted."
+                )
+                tally.warn(
+                    f"The data exceeds the capacity of table {quoted(self.name)}{where}: it holds {present:,} "
+                    f"of at most {capacity:,} steps, and {steps:,} are to be added. {outcome}"
+                )
+
+
+@contextlib.contextmanager
+def reach(place: Place, name: str) -> Iterator[Endpoint]:
+    """A store that is opened here is closed afterwards. One that was given stays open."""
+    with contextlib.ExitStack() as opened:
+        if isinstance(place, Table):
+            link = place._link
+        elif isinstance(place, Store):
+            link = place._link(name)
+        elif directory := directory_of(place):
+            link = opened.enter_context(replaysvc.open(directory))._link(name)
+        elif isinstance(place, str | list | tuple):
+            addresses = place.split(",") if isinstance(place, str) else place
+            link = opened.enter_context(replaysvc.connect(addresses))._link(name)
+        else:
+            raise InvalidRequest(
+                f"Expected an address, a directory, a store or a table, not {quoted(place)}."
+            )
+        yield Endpoint(link)

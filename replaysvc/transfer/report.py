@@ -1,0 +1,64 @@
+"""What a transfer tells its user, while it runs and afterwards."""
+
+import logging
+from dataclasses import dataclass
+from typing import Self
+
+from tqdm import tqdm
+
+logger = logging.getLogger("replaysvc.transfer")
+
+
+@dataclass(frozen=True)
+class Report:
+    """The outcome of an import or an export."""
+
+    format: str
+    steps: int  # copied by this call
+    already: int  # of the source's steps, those that the table had taken in before
+    skipped: tuple[str, ...]  # one line for each damaged or mismatched file, with its name
+
+
+class Tally:
+    def __init__(self, *, progress: bool) -> None:
+        self._progress = progress
+        self._bar: tqdm[None] | None = None
+        self.steps = 0
+        self.already = 0
+        self._skipped: list[str] = []
+
+    def begin(self, activity: str, total: int) -> None:
+        """Start a phase, whose count replaces that of the one before."""
+        self._close_bar()
+        self.steps = 0
+        if self._progress and total:
+            self._bar = tqdm(desc=activity, total=total, unit=" steps", unit_scale=True)
+
+    def advance(self, steps: int) -> None:
+        self.steps += steps
+        if self._bar is not None:
+            self._bar.update(steps)
+
+    def skip(self, problem: str) -> None:
+        line = problem if problem.isprintable() else repr(problem)  # file names may hold anything
+        self._skipped.append(line)
+        self.warn(f"Skipped {line}")
+
+    def warn(self, message: str) -> None:
+        if self._bar is not None:
+            self._bar.clear()
+        logger.warning("%s", message)
+
+    def report(self, format: str) -> Report:
+        return Report(format, self.steps, self.already, tuple(self._skipped))
+
+    def _close_bar(self) -> None:
+        if self._bar is not None:
+            self._bar.close()
+            self._bar = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._close_bar()

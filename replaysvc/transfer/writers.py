@@ -1,0 +1,39 @@
+"""The writers of an import, which takes turns among its streams to keep their steps in order of age."""
+
+import contextlib
+from types import TracebackType
+from typing import Self
+
+from replaysvc.client.link import Link
+from replaysvc.client.table import Table
+from replaysvc.client.writer import Writer
+
+_OPEN_AT_ONCE = 64  # each has a thread and a call
+
+
+class Writers:
+    def __init__(self) -> None:
+        self._open: dict[bytes, Writer] = {}  # by token, the one in use last
+
+    def switch_to(self, shard: Link, token: bytes, worker: int | str) -> Writer:
+        if self._open and (latest := next(reversed(self._open))) != token:
+            self._open[latest]._wait_until_visible()
+        if token not in self._open and len(self._open) == _OPEN_AT_ONCE:
+            self.close(next(iter(self._open)))
+        self._open[token] = self._open.pop(token, None) or Table(shard)._import_writer(worker, token)
+        return self._open[token]
+
+    def close(self, token: bytes) -> None:
+        if writer := self._open.get(token):
+            writer.close()
+            del self._open[token]
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        with contextlib.ExitStack() as closing:
+            for writer in self._open.values():
+                closing.callback(writer.__exit__, kind, error, traceback)
