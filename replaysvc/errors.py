@@ -54,7 +54,10 @@ class Closed(ReplayError):
 
 def quoted(name: object) -> str:
     """Show a user's name or value in a message or log line: escaped, and of bounded length."""
-    text = repr(name)
+    try:
+        text = repr(name)
+    except (ValueError, RecursionError):  # an int of thousands of digits, or a deep list
+        text = f"<a huge {type(name).__name__}>"
     return text if len(text) <= 120 else text[:117] + "..."
 
 

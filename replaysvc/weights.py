@@ -10,8 +10,7 @@ def importance_weights(probability: Array, beta: float) -> Array:
 
     A row of no chance, which only a draw without replacement can give, counts as the rarest.
     """
-    possible = probability[probability > 0]
-    if not beta or not len(possible):
+    if not beta or not len(possible := probability[probability > 0]):
         return np.ones(len(probability), np.float32)
     rarest = possible.min()
     weights: Array = ((rarest / np.maximum(probability, rarest)) ** beta).astype(np.float32)

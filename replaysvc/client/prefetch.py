@@ -5,18 +5,24 @@ import os
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 
-from replaysvc.batch import Batch
+from replaysvc import limits
+from replaysvc.batch import Batch, make_batch
 from replaysvc.client.assembly import THREADED_BYTES, assemble, decoders
 from replaysvc.client.link import POLL_SECONDS, Link, keep_trying
 from replaysvc.client.query import WindowQuery
 from replaysvc.client.sender import renewed
 from replaysvc.client.transport import Call, Reply
+from replaysvc.codec import Bytes
 from replaysvc.errors import Closed, NotEnoughData, ReplayError, Unavailable
+from replaysvc.v1 import replay_pb2 as pb
 
+_AHEAD = 4
 _AHEAD_BYTES = 256 << 20
+_GROUP_BYTES = 3 << 19  # so that a group's blocks usually fit one frame
+_HUNGRY_BATCHES = 64
 
 
 class Prefetcher:
@@ -33,10 +39,11 @@ class Prefetcher:
         self._changed = threading.Condition(threading.RLock())
         self._call: Call | None = None
         self._thread: threading.Thread | None = None
-        self._ready: deque[Callable[[], Batch]] = deque()
+        self._ready: deque[Batch | Future[Batch]] = deque()
         self._failure: ReplayError | None = None  # why there is no batch at present
         self._fatal = False
-        self._ahead = 0
+        self._allowed = 0
+        self._starved_at = -math.inf  # the last batch that the learner had to wait for
         self._batch_bytes = 0
         self._wanted = False
         # Counts of batches: taken <= received <= requested.
@@ -52,14 +59,15 @@ class Prefetcher:
                 remaining = deadline - time.monotonic()
                 if self._failure and (self._fatal or remaining <= 0):
                     raise renewed(self._failure)
-                self._wanted = True
+                self._wanted, self._starved_at = True, self._taken
                 self._changed.notify_all()
                 self._changed.wait(min(remaining, 60) if remaining > 0 else 0.05)
-            finish = self._ready.popleft()
+            ready = self._ready.popleft()
             self._taken += 1
             self._wanted = False
-            self._changed.notify_all()
-        return finish()
+            if self._request_size():
+                self._changed.notify_all()
+        return ready.result() if isinstance(ready, Future) else ready
 
     def _check_running(self) -> None:
         if self.stopped:
@@ -76,15 +84,12 @@ class Prefetcher:
         reply, payload = keep_trying(attempt, self._query.timeout, math.inf)
         batch = self._link.assemble(reply, payload, self._query.layout)
         self._taken = self._received = self._requested = self._taken + 1
-        self._batch_bytes = sum(array.nbytes for array in batch.values())
-        self._allow(reply.prefetch)
-        if self._ahead:
+        self._batch_bytes = sum(array.nbytes for array in (*batch.values(), batch.step_ids))
+        self._allowed = reply.prefetch
+        if self._allowed:
             self._thread = threading.Thread(target=self._run, name="replaysvc-prefetch", daemon=True)
             self._thread.start()
         return batch
-
-    def _allow(self, batches: int) -> None:
-        self._ahead = min(batches, max(1, _AHEAD_BYTES // max(1, self._batch_bytes)))
 
     def _receive(self, send: Callable[[Call], None]) -> Reply:
         with self._changed:
@@ -99,15 +104,29 @@ class Prefetcher:
             self._check_running()
             raise
 
-    def _may_request(self) -> bool:
-        return self._requested - self._taken < max(self._ahead, self._wanted)
+    def _request_size(self) -> int:
+        """How many batches to ask for in the next request, or 0 if enough are ahead.
+
+        For small batches the exchange costs more than the data. So while the learner outruns
+        us, several are drawn as one. A slow learner keeps the fresher, short queue, and a
+        seeded series must not depend on timing.
+        """
+        draw, size = self._query.template.draw, 1
+        ahead = min(self._allowed, _AHEAD, max(1, _AHEAD_BYTES // self._batch_bytes))
+        if self._allowed > _AHEAD and not draw.seed and self._taken - self._starved_at < _HUNGRY_BATCHES:
+            fitting = min(_GROUP_BYTES // self._batch_bytes, limits.BATCH_SIZE // draw.batch_size)
+            size = max(1, min(self._allowed // 3, fitting))
+            ahead = max(ahead, 3 * size if size > 1 else 0)
+        return size if self._requested - self._taken + size <= max(ahead, self._wanted) else 0
 
     def _top_up(self, call: Call) -> None:
-        while self._may_request():
+        # With no reply to wait for, one request must go out even if the learner's hunger has just passed.
+        while size := self._request_size() or self._requested == self._received:
             request = self._query.request(self._requested)
+            request.draw.batch_size *= size
             request.draw.wait_seconds = min(max(self._query.timeout / 2, 0.05), POLL_SECONDS)
             call.send(request)
-            self._requested += 1
+            self._requested += size
 
     def _attempt(self, wait: float) -> Reply:
         try:
@@ -125,26 +144,27 @@ class Prefetcher:
         try:
             while True:
                 with self._changed:
-                    while not self.stopped and self._requested == self._received and not self._may_request():
+                    while not self.stopped and self._requested == self._received and not self._request_size():
                         self._changed.wait()
                 reply, payload = keep_trying(self._attempt, math.inf, math.inf)
-                schema = self._link.schema(reply.rows.table_id)
-                finish: Callable[[], Batch] = partial(
-                    assemble, reply, payload, schema, self._query.layout, threads=False
-                )
-                if self._batch_bytes >= THREADED_BYTES:
-                    finish = decoders().submit(finish).result
+                batches = self._decode(reply, payload)
                 with self._changed:
-                    self._ready.append(finish)
-                    self._received += 1
-                    self._failure = None
-                    self._allow(reply.prefetch)
+                    self._ready += batches
+                    self._received += len(batches)
+                    self._failure, self._allowed = None, reply.prefetch
                     self._changed.notify_all()
         except Exception as error:
             self._fail(
                 error if isinstance(error, ReplayError) else ReplayError(f"Prefetch failed: {error!r}"),
                 fatal=True,
             )
+
+    def _decode(self, reply: pb.Windows, payload: Sequence[Bytes]) -> Sequence[Batch | Future[Batch]]:
+        schema, layout = self._link.schema(reply.rows.table_id), self._query.layout
+        rows = self._query.template.draw.batch_size
+        if self._batch_bytes >= THREADED_BYTES and len(reply.rows.online) == rows:
+            return [decoders().submit(assemble, reply, payload, schema, layout, threads=False)]
+        return _split_rows(assemble(reply, payload, schema, layout, threads=False), rows)
 
     def stop(self) -> None:
         if self.pid != os.getpid():
@@ -161,3 +181,17 @@ class Prefetcher:
         self.stop()
         if self._thread is not None and self.pid == os.getpid():
             self._thread.join(min(timeout, 1))
+
+
+def _split_rows(batch: Batch, rows: int) -> list[Batch]:
+    """Cut a batch into batches of `rows` windows. Their arrays are contiguous and do not overlap."""
+    if len(batch.online) == rows:
+        return [batch]
+    attributes = {name: value for name, value in vars(batch).items() if name != "segment"}
+    return [
+        make_batch(
+            {name: array[first : first + rows] for name, array in batch.items()},
+            **{name: array[first : first + rows] for name, array in attributes.items()},
+        )
+        for first in range(0, len(batch.online), rows)
+    ]

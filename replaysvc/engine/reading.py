@@ -1,16 +1,19 @@
 """Reads the runs of windows that were picked. No lock is held, only a pin."""
 
 import time
+from bisect import bisect_right
 from collections.abc import Sequence
+from operator import attrgetter
 from typing import NamedTuple
 
 from replaysvc import codec
 from replaysvc.codec import Run
 from replaysvc.schema import Column, Schema
-from replaysvc.storage.chunk import Chunk, overlapping
+from replaysvc.storage.chunk import Chunk
 
 _COLD_SECONDS = 150e-6  # a read from the page cache takes a tenth of this
 _TRIM_ABOVE_BYTES = 4096
+_START = attrgetter("start")
 
 
 class ColumnRuns(NamedTuple):
@@ -38,13 +41,17 @@ class WindowReader:
         self, windows: Sequence[tuple[Sequence[Chunk], int]], length: int, out: list[ColumnRuns]
     ) -> None:
         """Append the runs of each (stream's chunks, start) to the columns of `out`."""
-        pieces = [
-            (chunk, start, max(start, chunk.start), min(start + length, chunk.stop))
-            for chunks, start in windows
-            for chunk in overlapping(chunks, start, start + length)
-        ]
-        if sum(high - low for *_, low, high in pieces) != len(windows) * length:
-            raise AssertionError("the index holds a window that the chunks do not")
+        pieces = []
+        for chunks, start in windows:
+            position, stop = start, start + length
+            at = bisect_right(chunks, start, key=_START) - 1
+            while position < stop:
+                chunk = chunks[at]
+                end = stop if stop < chunk.stop else chunk.stop
+                if not chunk.start <= position < end:
+                    raise AssertionError("the index holds a window that the chunks do not")
+                pieces.append((chunk, start, position, end))
+                position, at = end, at + 1
         began = time.perf_counter()
         if self._cold:
             # The last batch waited for the disk, so have it fetch all of this one at once.
@@ -55,13 +62,7 @@ class WindowReader:
         for chunk, start, low, high in pieces:
             chunk.read([(column.index, start + steps, runs) for column, steps, runs in out], low, high)
             for column, _, runs in out:
-                if runs and len(runs[-1].data) > _TRIM_ABOVE_BYTES:
-                    runs[-1] = _trimmed(runs[-1], column.row_bytes)
+                # A few rows of a large block are smaller decoded than the block is packed.
+                if runs and len((run := runs[-1]).data) > 2 * run.take * column.row_bytes + _TRIM_ABOVE_BYTES:
+                    runs[-1] = Run(codec.encode_plain(codec.decode([run], column.row_bytes)), 0, run.take)
         self._cold = time.perf_counter() - began > _COLD_SECONDS * len(pieces) * len(out)
-
-
-def _trimmed(run: Run, row_bytes: int) -> Run:
-    """A few rows of a large block are smaller decoded than the block is packed."""
-    if len(run.data) <= 2 * run.take * row_bytes + _TRIM_ABOVE_BYTES:
-        return run
-    return Run(codec.encode_plain(codec.decode([run], row_bytes)), 0, run.take)

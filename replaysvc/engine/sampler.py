@@ -19,6 +19,7 @@ from replaysvc.sampling.queue import earliest_finished, next_valid
 from replaysvc.sampling.windows import Shape
 
 _PREFETCH = 4
+_PREFETCH_OF_INDEPENDENT_ROWS = 24
 _REMEMBERED_BATCHES = 64
 _REMEMBERED_BYTES = 32 << 20
 
@@ -72,11 +73,13 @@ class Sampler:
     def prefetch_allowance(self, request: WindowRequest) -> int:
         """A batch drawn ahead is charged before it is used, so it must fit within the limiter's slack."""
         settings = self._state.meta.settings
-        if request.draw.evaluation:
-            return _PREFETCH
-        if settings.limiter:
-            return min(1, int(settings.limiter.slack // (4 * request.cost)))
-        return 0 if settings.is_queue else 2 if settings.online else _PREFETCH
+        if not request.draw.evaluation:
+            if settings.limiter:
+                return min(1, int(settings.limiter.slack // (4 * request.cost)))
+            if settings.is_queue or settings.online:
+                return 0 if settings.is_queue else 2
+        rows_depend_on_batch = settings.prioritized or (settings.reservoir and settings.reservoir.per_batch)
+        return _PREFETCH if rows_depend_on_batch else _PREFETCH_OF_INDEPENDENT_ROWS
 
     def _plan(self, request: WindowRequest) -> list[ColumnRuns]:
         schema, rows = self._state.schema, request.draw.batch_size

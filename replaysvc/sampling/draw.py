@@ -56,6 +56,9 @@ class Sources:
 
     def draw(self, sources: Array, rng: np.random.Generator) -> Drawn:
         uniforms = rng.random(len(sources))
+        if self.shares[0] == 1:  # the usual table, with one selector and no reservoir
+            slots = self._side(0).draw(0, uniforms)
+            return Drawn(slots, sources, np.zeros(len(slots)) + self._side(0).chance(0, slots))
         slots = np.empty(len(sources), np.int64)
         for source in set(sources.tolist()):
             side, part = divmod(source, self.parts)
