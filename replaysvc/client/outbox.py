@@ -97,28 +97,36 @@ class Outbox(Sender):
 
     # The caller's side
 
-    def check_usable(self) -> None:
+    def _check_process(self) -> None:
+        """Before the lock, which a fork may have copied while it was held."""
         if os.getpid() != self.pid:
             raise Closed("A writer cannot be used after a fork. Open one in each process.")
+
+    def check_usable(self) -> None:
+        self._check_process()
         if self._fatal is not None:
             raise renewed(self._fatal)
         if self._closing:
             raise Closed(f"{self._label} is closed.")
 
     def _has_room(self) -> bool:
+        """Never once the stream is ending, so that a step cannot slip in behind the last flush."""
         return (
-            self._unsent_bytes + self._unsynced_bytes < _HELD_BYTES
+            not self._closing
+            and self._fatal is None
+            and self._unsent_bytes + self._unsynced_bytes < _HELD_BYTES
             and self.position - self._accepted < self._window
             and (self._failure is None or isinstance(self._failure, Unavailable))
         )
 
     def _wait_for_room(self, timeout: float) -> None:
+        self.check_usable()
         self._send_at = 0
-        self._wait(self._has_room, timeout, "take more steps")
+        self._wait(lambda: self._has_room() or self._closing, timeout, "take more steps")
         self.check_usable()
 
     def add(self, step: Mapping[str, Any], timeout: float) -> None:
-        self.check_usable()
+        self._check_process()
         with self.lock:
             if not self._has_room():
                 self._wait_for_room(timeout)
@@ -137,7 +145,7 @@ class Outbox(Sender):
                     if patient and not self._has_room():
                         self._wait_for_room(timeout)
                 except ReplayError:
-                    if not done or self.stopped:
+                    if not done or self.stopped or self._closing:
                         raise
                     patient = False  # the next call reports it
                 some = min(count - done, self._block_end - self.position)
@@ -163,8 +171,7 @@ class Outbox(Sender):
             self._unsent_bytes += block.size
 
     def flush(self, timeout: float) -> None:
-        if os.getpid() != self.pid:
-            self.check_usable()
+        self._check_process()
         with self.lock:
             target = self._flush_to = self.position
             self._wait(lambda: self._flushed >= target, timeout, "make its steps durable")

@@ -42,6 +42,7 @@ class Prefetcher:
         self._ready: deque[Batch | Future[Batch]] = deque()
         self._failure: ReplayError | None = None  # why there is no batch at present
         self._fatal = False
+        self._unanswered: pb.SampleRequest | None = None
         self._allowed = 0
         self._starved_at = -math.inf  # the last batch that the learner had to wait for
         self._batch_bytes = 0
@@ -74,7 +75,8 @@ class Prefetcher:
             raise Closed("These batches were closed, or their store was.")
 
     def _draw_now(self) -> Batch:
-        request = self._query.request(self._taken)
+        # Kept until it is answered, so that a Fifo table can repeat a batch whose reply was lost.
+        request = self._unanswered = self._unanswered or self._query.request(self._taken)
 
         def attempt(wait: float) -> Reply:
             request.draw.wait_seconds = wait
@@ -83,6 +85,7 @@ class Prefetcher:
         self._link.wait_for_updates(self._query.timeout)
         reply, payload = keep_trying(attempt, self._query.timeout, math.inf)
         batch = self._link.assemble(reply, payload, self._query.layout)
+        self._unanswered = None
         self._taken = self._received = self._requested = self._taken + 1
         self._batch_bytes = sum(array.nbytes for array in (*batch.values(), batch.step_ids))
         self._allowed = reply.prefetch

@@ -46,6 +46,8 @@ class WriteCall(GroupCall):
         group, shards = self._group, self._group.shards
         if opening.table_id:
             candidates = [group.owners[opening.table_id]]
+            if not candidates[0].check():
+                raise Unavailable(f"The shard {candidates[0].name}, which has this stream, is down.")
         else:
             worker = opening.worker
             home = (zlib.crc32(worker.name.encode()) if worker.HasField("name") else worker.number) % len(
@@ -62,7 +64,7 @@ class WriteCall(GroupCall):
                 if opening.table_id not in (0, infos[shard].table_id):
                     raise TableNotFound(f"The table {quoted(opening.table)} was deleted on {shard.name}.")
                 return shard
-        raise Unavailable(f"The shard {candidates[0].name}, which has this stream, is down.")
+        raise Unavailable(f"The shard {candidates[0].name} is down.")
 
     def _allowance(self) -> int:
         """This writer's part of the room that the whole table's rate limit leaves."""
