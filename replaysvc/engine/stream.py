@@ -24,10 +24,10 @@ class Stream:
     writer: object | None = None  # the connection that may append
     last_active: float = field(default_factory=time.time)
     in_eviction_order: bool = False
+    tag: int = field(init=False)  # the part of its token that is in its step ids
 
-    @property
-    def tag(self) -> int:
-        return int.from_bytes(self.token[:3], "big")
+    def __post_init__(self) -> None:
+        self.tag = int.from_bytes(self.token[:3], "big")
 
     @property
     def growing_chunk(self) -> Chunk | None:

@@ -1,10 +1,11 @@
 """Draws slots of the index in proportion to a weight."""
 
+import math
 from collections.abc import Callable
 
 import numpy as np
 
-from replaysvc.sampling.index import PAGE_BITS, StepIndex, grown
+from replaysvc.sampling.index import PAGE, PAGE_BITS, StepIndex, grown
 from replaysvc.schema import Array
 
 
@@ -35,18 +36,52 @@ class WeightTree:
         self._extent_sums[index.extent_order].cumsum(out=self._running[1:])
         self.total = float(self._running[-1])
 
+    def _find_extents(self, uniforms: Array) -> tuple[Array, Array]:
+        """For each number in [0, 1), its extent and how far into that extent's weight it falls."""
+        targets = np.minimum(uniforms * self.total, math.nextafter(self.total, 0))
+        ranks = self._running.searchsorted(targets, side="right") - 1
+        return self._index.extent_order[ranks], targets - self._running[ranks]
+
     def draw(self, uniforms: Array) -> Array:
         """A slot for each number in [0, 1). The total must be above 0."""
-        targets = np.minimum(uniforms * self.total, np.nextafter(self.total, 0))
-        ranks = self._running.searchsorted(targets, side="right") - 1
-        targets -= self._running[ranks]
+        extents, targets = self._find_extents(uniforms)
         rows = np.arange(len(targets))
-        candidates = self._index.extent_pages[self._index.extent_order[ranks]]
-        sums = self._page_sums[candidates]
+        candidates = self._index.extent_pages.take(extents, axis=0)
+        sums = self._page_sums.take(candidates)
         chosen, running = pick(sums, targets)
         targets -= running[rows, chosen] - sums[rows, chosen]
         pages = candidates[rows, chosen].astype(np.int64)
         slots: Array = pages << PAGE_BITS | pick(self._weights_of(pages), targets)[0]
+        return slots
+
+
+class CountTree(WeightTree):
+    """For weights of 0 and 1. Whole numbers need no clipping, and a full page needs no search."""
+
+    def __init__(self, index: StepIndex, weights_of: Callable[[Array], Array]) -> None:
+        super().__init__(index, weights_of)
+        self._running_in_extent: Array = np.zeros((1, PAGE), np.int16)
+
+    def settle(self, extents: Array) -> None:
+        super().settle(extents)
+        extent_pages = self._index.extent_pages
+        self._running_in_extent = grown(self._running_in_extent, len(extent_pages))
+        self._running_in_extent[extents] = self._page_sums[extent_pages[extents]].cumsum(axis=1)
+
+    def draw(self, uniforms: Array) -> Array:
+        extents, targets = self._find_extents(uniforms)
+        ranks = targets.astype(np.int16)
+        chosen = (self._running_in_extent.take(extents, axis=0) > ranks[:, None]).argmax(axis=1)
+        places = extents << PAGE_BITS | chosen
+        pages = self._index.extent_pages.take(places).astype(np.int64)
+        counts = self._page_sums.take(pages).astype(np.int16)
+        ranks -= self._running_in_extent.take(places) - counts
+        if len(partial := (counts < PAGE).nonzero()[0]):
+            # The places of the ones in these pages, end to end.
+            ones = self._weights_of(pages[partial]).reshape(-1).nonzero()[0]
+            counts = counts[partial]
+            ranks[partial] = ones[counts.cumsum() - counts + ranks[partial]] & PAGE - 1
+        slots: Array = pages << PAGE_BITS | ranks
         return slots
 
 

@@ -20,7 +20,7 @@ from replaysvc.sampling.index import (
 )
 from replaysvc.sampling.prioritized import PriorityWeights
 from replaysvc.sampling.recency import RecencyWeights
-from replaysvc.sampling.tree import WeightTree
+from replaysvc.sampling.tree import CountTree
 from replaysvc.schema import Array
 
 _PAGES_AT_ONCE = 2048
@@ -52,7 +52,7 @@ class WindowSet:
         self._shape = shape
         self._reach = -(-max(shape.length - 1, shape.frame_stack) // PAGE)  # in pages
         self.valid: Array = np.zeros((1, PAGE), bool)
-        self._counts = WeightTree(index, lambda pages: self.valid[pages])
+        self._counts = CountTree(index, lambda pages: self.valid[pages])
         self._weights = [self._weights_for(part) for part in parts]
         self.changed: set[int] = set()
         self._rework(index.page_keys[index.all_pages()])
