@@ -40,7 +40,7 @@ WORKDIR /opt/examples
 CMD ["python", "learner.py", "--help"]
 
 FROM runtime AS server
-ENV REPLAYSVC_DATA=/data REPLAYSVC_LISTEN=0.0.0.0:7411 REPLAYSVC_HEALTH=127.0.0.1:7412
+ENV REPLAYSVC_DATA=/data REPLAYSVC_LISTEN=0.0.0.0:7411 REPLAYSVC_HEALTH=127.0.0.1:7413
 VOLUME /data
 EXPOSE 7411
 # The start period covers the recovery of a large table.

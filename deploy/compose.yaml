@@ -28,10 +28,10 @@ services:
     build: {context: .., dockerfile: deploy/Dockerfile, target: server}
     environment:
       <<: *environment
-      REPLAYSVC_HTTP: 0.0.0.0:7413
+      REPLAYSVC_HTTP: 0.0.0.0:7412
     ports:
       - 127.0.0.1:7411:7411
-      - 127.0.0.1:7413:7413
+      - 127.0.0.1:7412:7412
     volumes:
       - data:/data
     mem_limit: 1g

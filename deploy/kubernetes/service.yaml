@@ -13,4 +13,4 @@ spec:
     app.kubernetes.io/name: replaysvc
   ports:
     - {name: grpc, port: 7411, targetPort: grpc}
-    - {name: http, port: 7413, targetPort: http}
+    - {name: http, port: 7412, targetPort: http}

@@ -36,20 +36,20 @@ spec:
           args: [serve]
           env:
             - {name: REPLAYSVC_TOKEN_FILE, value: /etc/replaysvc/token}
-            - {name: REPLAYSVC_HEALTH, value: "0.0.0.0:7412"}
-            - {name: REPLAYSVC_HTTP, value: "0.0.0.0:7413"}
+            - {name: REPLAYSVC_HEALTH, value: "0.0.0.0:7413"}
+            - {name: REPLAYSVC_HTTP, value: "0.0.0.0:7412"}
           ports:
             - {name: grpc, containerPort: 7411}
-            - {name: health, containerPort: 7412}  # probes send no token and no TLS
-            - {name: http, containerPort: 7413}
+            - {name: health, containerPort: 7413}  # probes send no token and no TLS
+            - {name: http, containerPort: 7412}
           # Live from the start, so that a long recovery is never cut short; ready only after it.
           livenessProbe:
-            grpc: {port: 7412, service: liveness}
+            grpc: {port: 7413, service: liveness}
             periodSeconds: 10
             timeoutSeconds: 5
             failureThreshold: 6
           readinessProbe:
-            grpc: {port: 7412}
+            grpc: {port: 7413}
             periodSeconds: 2
             timeoutSeconds: 5
           resources:

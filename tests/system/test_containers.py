@@ -150,10 +150,12 @@ def check_the_stack(compose):
         assert (frames[:, 1:] != frames[:, :-1]).any()
 
     request = urllib.request.Request(
-        "http://127.0.0.1:7413/metrics", headers={"Authorization": f"Bearer {TOKEN}"}
+        "http://127.0.0.1:7412/metrics", headers={"Authorization": f"Bearer {TOKEN}"}
     )
     with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=60) as reply:
-        assert 'replaysvc_steps{table="train"}' in reply.read().decode()
+        served = set(re.findall(r"(?m)^\w+", reply.read().decode()))
+    watched = set(re.findall(r"\b(?:replaysvc|process)_\w+", (ROOT / "deploy/alerts.yaml").read_text()))
+    assert set() < watched <= served
 
     run(*compose, "stop")
     for name in ("server", "learner", "actor-0", "actor-1"):

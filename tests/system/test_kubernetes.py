@@ -16,7 +16,7 @@ APPLY = ["kubectl", "apply", "--validate=strict", "--warnings-as-errors"]
 # Each must be refused, or passing would prove nothing: (right, wrong, what the server says).
 PLANTED_FAULTS = [
     ("readinessProbe:", "readynessProbe:", "unknown field"),
-    ("containerPort: 7412", "containerPort: 74120", "between 1 and 65535"),
+    ("containerPort: 7413", "containerPort: 74130", "between 1 and 65535"),
     ("allowPrivilegeEscalation: false", "allowPrivilegeEscalation: true", 'PodSecurity "restricted'),
 ]
 
