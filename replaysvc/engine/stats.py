@@ -1,11 +1,15 @@
 """What a table reports about itself."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from replaysvc.engine.state import TableState
+from replaysvc.engine.stream import spans_of
+from replaysvc.policies import share_of
 from replaysvc.sampling.index import IN_RESERVOIR
+from replaysvc.storage.chunk import Chunk, overlapping
 
 _WAITERS_LISTED = 32
 
@@ -20,21 +24,32 @@ class StreamSummary(NamedTuple):
 
 def list_streams(state: TableState) -> list[StreamSummary]:
     """The streams that have steps, in the order in which they were opened."""
-    with state.reading():
-        contents = state.contents
-        kept: dict[int, list[tuple[int, int]]] = {}
-        if contents.reservoir is not None:
-            splice = contents.reservoir.settings.splice
-            for number, start in contents.reservoir.splices():
-                if contents.index.count_held(number, start, start + splice) == splice:
-                    kept.setdefault(number, []).append((start, start + splice))
-        return [
-            StreamSummary(
-                number, stream.worker, stream.live_spans(), kept.get(number, []), stream.writer is not None
+    with state.reading():  # only to copy: the work grows with the table, and writers would wait for it
+        reservoir = state.contents.reservoir
+        size, splices = (0, []) if reservoir is None else (reservoir.settings.splice, reservoir.splices())
+        streams = [(s, s.chunks, s.first, s.next) for s in state.contents.streams.values()]
+    starts: dict[int, list[int]] = {}
+    for number, start in splices:
+        starts.setdefault(number, []).append(start)
+    summaries = []
+    for stream, chunks, first, stop in sorted(streams, key=lambda entry: entry[0].number):
+        live = [(low, min(high, stop)) for low, high in spans_of(chunks, first) if low < stop]
+        kept = [(s, s + size) for s in starts.get(stream.number, ()) if _is_stored(chunks, s, s + size)]
+        if first < stop or kept:
+            summaries.append(
+                StreamSummary(stream.number, stream.worker, live, kept, stream.writer is not None)
             )
-            for number, stream in sorted(contents.streams.items())
-            if stream.first < stream.next or number in kept
-        ]
+    return summaries
+
+
+def _is_stored(chunks: Sequence[Chunk], start: int, stop: int) -> bool:
+    """False for a splice that has lost a chunk to damage."""
+    return any(low <= start and stop <= high for low, high in spans_of(overlapping(chunks, start, stop)))
+
+
+def own_capacity(state: TableState) -> int:
+    """The steps that this server may hold, which on a shard is its share of the table's capacity."""
+    return share_of(state.meta.settings.capacity, state.counters.shards)
 
 
 def table_stats(state: TableState) -> dict[str, Any]:

@@ -24,7 +24,9 @@ _EPISODES = 1000
 def latest(table: EngineTable) -> dict[str, Any] | None:
     """Whole episodes, oldest first, as columns. None if no field marks them."""
     state, schema = table.state, table.state.meta.schema
-    if schema is None or not (marking := values.episode_fields(schema)):
+    if schema is None:
+        return _as_columns(np.empty((0, 5)), 0, has_rewards=True)
+    if not (marking := values.episode_fields(schema)):
         return None
     rewards = values.scalars(schema, ["reward"])
     budget = min(_STEPS, _DECODED_BYTES // values.row_bytes(schema, marking + rewards))
@@ -38,14 +40,17 @@ def latest(table: EngineTable) -> dict[str, Any] | None:
         steps, found = _search(table, stream, min(share, budget - searched), marking + rewards)
         searched += steps
         parts.append(found)
-    rows = np.concatenate(parts)
+    return _as_columns(np.concatenate(parts), searched, has_rewards=bool(rewards))
+
+
+def _as_columns(rows: Array, searched: int, *, has_rewards: bool) -> dict[str, Any]:
     numbers, starts, lengths, returns, ends = rows[rows[:, 4].argsort()[-_EPISODES:]].T
     return {
         "searched": searched,
         "stream": numbers.astype(int).tolist(),
         "start": starts.astype(int).tolist(),
         "length": lengths.astype(int).tolist(),
-        "return": values.for_json(returns) if rewards else None,
+        "return": values.for_json(returns) if has_rewards else None,
         "ended": ends.astype(int).tolist(),
     }
 

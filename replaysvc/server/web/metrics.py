@@ -11,7 +11,7 @@ from prometheus_client.registry import Collector
 
 from replaysvc import __version__
 from replaysvc.engine.state import TableState
-from replaysvc.engine.stats import table_stats
+from replaysvc.engine.stats import own_capacity, table_stats
 from replaysvc.engine.store import Engine
 from replaysvc.server.web.activity import open_tables
 
@@ -19,7 +19,7 @@ _LATENCY_BUCKETS = (1e-4, 2.5e-4, 5e-4, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05,
 # By the figure's key: the metric's name, and its help.
 _GAUGES = {
     "steps": ("steps", "Steps in the FIFO."),
-    "capacity": ("capacity_steps", "The most steps that the FIFO holds."),
+    "capacity": ("capacity_steps", "The most steps that the FIFO holds on this server."),
     "long_term_steps": ("long_term_steps", "Steps in the reservoir."),
     "online_steps": ("online_steps", "Steps that the online queue has yet to serve."),
     "streams": ("streams", "Streams with steps in the FIFO."),
@@ -96,7 +96,7 @@ class Metrics(Collector):
 
 
 def _stats(state: TableState) -> dict[str, Any]:
-    stats = table_stats(state)
+    stats = table_stats(state) | {"capacity": own_capacity(state)}
     stats["replay_ratio"] = stats["sampled"] / max(1, stats["inserted"])
     if limiter := state.meta.settings.limiter:
         stats["limiter_ratio"] = limiter.ratio

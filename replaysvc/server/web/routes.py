@@ -18,7 +18,7 @@ from starlette.routing import Route
 
 from replaysvc import __version__, limits
 from replaysvc.engine.state import TableState
-from replaysvc.engine.stats import table_stats
+from replaysvc.engine.stats import own_capacity, table_stats
 from replaysvc.engine.store import Engine
 from replaysvc.engine.table import EngineTable
 from replaysvc.errors import Closed, InvalidRequest, ReplayError, StorageError, TableNotFound, Unavailable
@@ -94,10 +94,10 @@ class Routes:
 
     def _overview(self, query: QueryParams) -> dict[str, Any]:
         state = self._table(query).state
-        settings, schema = state.meta.settings, state.meta.schema
+        settings, schema, shards = state.meta.settings, state.meta.schema, state.counters.shards
         return {
-            "stats": table_stats(state),
-            "settings": settings.to_plain(),
+            "stats": table_stats(state) | {"capacity": own_capacity(state)},
+            "settings": settings.to_plain() | ({"shards": shards} if shards > 1 else {}),
             "fields": [
                 {
                     "name": field.name,

@@ -34,15 +34,16 @@ def look(
     matching = [field for field in schema.fields.values() if containing in field.name and field.nbytes]
     shown, marking = matching[:_FIELDS_SHOWN], values.episode_fields(schema)
     fitting = max(1, _DECODED_BYTES // values.row_bytes(schema, shown + marking))
-    for attempts_left in reversed(range(_ATTEMPTS)):
-        place = _draw(table, min(length, fitting)) if stream is None else _Place(stream, start)
+    notes = {"shortened": fitting < length, "fields_left_out": len(matching) - len(shown)}
+    length = min(length, fitting)
+    for attempt in range(_ATTEMPTS):
+        place = _draw(table, length) if stream is None else _Place(stream, start)
         try:
-            found = _read(table, place, min(length, fitting), shown, marking, margin=attempts_left < 2)
-            break
+            return _read(table, place, length, shown, marking, margin=attempt >= _ATTEMPTS // 2) | notes
         except InvalidRequest:  # evicted, or found to be damaged, since it was placed
-            if not attempts_left:
-                raise
-    return found | {"shortened": fitting < length, "fields_left_out": len(matching) - len(shown)}
+            if stream is not None:
+                _held_spans(table.state, stream, start)  # says so if the whole stream is gone
+    raise InvalidRequest(f"Steps leave the {table.state.label} faster than they can be read. Try again.")
 
 
 def _draw(table: EngineTable, length: int) -> _Place:
@@ -135,7 +136,7 @@ def _read(
         "stop": stop,
         "held": [spans[0][0], spans[-1][1]],
         "age": age,
-        "drawn": place.drawn,
+        "drawn": place.drawn if start <= wanted < stop else None,
         "firsts": np.flatnonzero(first).tolist(),
         "lasts": np.flatnonzero(last).tolist(),
         "fields": pictures.describe({field.name: arrays[field.name] for field in shown}),

@@ -8,10 +8,10 @@ export function resetContents() {
   for (const id of ["returns", "lengths", "ages", "priorities"]) show(id, "");
 }
 
-export function showContents({ episodes, ages, priorities }) {
+export function showContents({ episodes, ages, priorities }, settings) {
   showEpisodes("returns", episodes, "return");
   showEpisodes("lengths", episodes, "length");
-  showAges(ages);
+  showAges(ages, settings);
   showPriorities(priorities);
 }
 
@@ -31,6 +31,7 @@ function showEpisodes(id, episodes, column) {
     title: `${column} ${precise(value)}: stream ${episodes.stream[at]}, from ${whole(episodes.start[at])}`,
     open: () => openWindow(episodes.stream[at], episodes.start[at]),
   }));
+  if (!episodes.searched) return show(id, "No steps yet.");
   if (!all.length) return show(id, `No whole episode in the latest ${counted(episodes.searched, "step")}.`);
   const points = all.filter(({ value }) => Number.isFinite(value));
   const odd = points.length < all.length ? ` ${whole(all.length - points.length)} not finite.` : "";
@@ -40,9 +41,10 @@ function showEpisodes(id, episodes, column) {
   show(id, note + odd, (box) => dotChart(box, points, labels));
 }
 
-function showAges(ages) {
+function showAges(ages, { selector }) {
+  if (selector.kind === "fifo") return show("ages", "A Fifo table serves each step once, in order.");
   if (!ages.count) return show("ages", "No training batch has been drawn since the server started.");
-  const note = `Median ${short(ages.median)} steps old, over the latest ${counted(ages.count, "row")}.`;
+  const note = `Median ${short(ages.median)} steps, in the last ${counted(ages.count, "row")}.`;
   show("ages", note, (box) => histogram(box, ages));
 }
 

@@ -35,10 +35,11 @@ function showFill(stats) {
   $("#capacity").textContent = `${Math.floor((100 * stats.steps) / stats.capacity)}% of ${short(stats.capacity)}`;
   $("#fill").value = stats.steps / stats.capacity;
   const sizes = [
-    ["On disk", bytes(stats.disk_bytes)],
     ["Raw", bytes(stats.raw_bytes)],
+    ["Compressed", bytes(stats.stored_bytes)],
     ["Compression", stats.stored_bytes ? `${(stats.raw_bytes / stats.stored_bytes).toFixed(1)}×` : "–"],
-    "long_term_steps" in stats ? ["Reservoir", short(stats.long_term_steps)] : ["Streams", whole(stats.streams)],
+    ["On disk", bytes(stats.disk_bytes)],
+    ...("long_term_steps" in stats ? [["Reservoir", short(stats.long_term_steps)]] : []),
   ];
   fill($("#sizes"), sizes, terms);
 }

@@ -47,6 +47,7 @@ async function update(isLatest) {
     if (!table) return;
     current = { id: table.id, name: table.name, contentsDue: 0 };
     document.title = `${table.name} · replaysvc`;
+    $("#tables [aria-current]").scrollIntoView({ block: "nearest", inline: "nearest" });
     resetOverview();
     resetContents();
     resetViewer(table.name, linked ? place : new URLSearchParams());
@@ -77,7 +78,7 @@ async function updateContents(table, { stats, settings }) {
   table.contentsDue = Infinity;
   try {
     const contents = await get("contents", { table: table.name });
-    if (table === current) showContents(contents);
+    if (table === current) showContents(contents, settings);
     table.change = change;
   } catch (error) {
     if (table === current) $("#returns .note").textContent = error.message;

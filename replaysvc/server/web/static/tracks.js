@@ -7,8 +7,8 @@ const HEAT_COLOURS = [[24, 20, 70], [50, 95, 170], [35, 165, 140], [250, 230, 90
 const NOT_FINITE_COLOUR = [255, 40, 70];
 
 // `moveTo` is called with the step that the user points at.
-export function makeTrack(field, window, moveTo) {
-  return { film, lines, heat }[field.kind](field, window, moveTo);
+export function makeTrack(field, view, moveTo) {
+  return { film, lines, heat }[field.kind](field, view, moveTo);
 }
 
 function framed(name, readout, body) {
@@ -72,11 +72,11 @@ function timeline(className, { start, stop, firsts, lasts }, moveTo) {
   return [box, (t) => place(cursor, t + 0.5)];
 }
 
-function lines({ name, series: sent, whole: isWhole }, window, moveTo) {
+function lines({ name, series: sent, whole: isWhole }, view, moveTo) {
   const series = sent.map((values) => values.map(Number));
   const [low, high] = extent(series.flat());
   const isSlight = low === high || (isWhole && low === 0 && high === 1);
-  const [box, moveCursor] = timeline(isSlight ? "flag" : "", window, moveTo);
+  const [box, moveCursor] = timeline(isSlight ? "flag" : "", view, moveTo);
   const readouts = series.map((_, number) => element("span", { className: series.length > 1 ? `c${number}` : "" }));
   const odd = series.flat().filter((value) => !Number.isFinite(value)).length;
   const warning = odd ? element("span", { className: "c4" }, `${whole(odd)} not finite `) : "";
@@ -93,7 +93,7 @@ function lines({ name, series: sent, whole: isWhole }, window, moveTo) {
   };
 }
 
-function heat({ name, series, note, not_finite: odd }, window, moveTo) {
+function heat({ name, series, note, not_finite: odd }, view, moveTo) {
   const values = series.flat().map(Number);
   const [low, high] = extent(values);
   const along = scale([low, high], 0, HEAT_COLOURS.length - 1.001);
@@ -102,7 +102,7 @@ function heat({ name, series, note, not_finite: odd }, window, moveTo) {
     const [from, to] = HEAT_COLOURS.slice(Math.floor(along(value)));
     return from.map((level, channel) => level + (to[channel] - level) * (along(value) % 1));
   };
-  const [box, seek] = timeline("heat", window, moveTo);
+  const [box, seek] = timeline("heat", view, moveTo);
   box.prepend(canvasOf(series[0].length, series.length, (rgba) => values.forEach((v, at) => rgba.set(colour(v), 4 * at))));
   const text = `${odd ? `${whole(odd)} not finite; ` : ""}${note}, ${precise(low, 3)} to ${precise(high, 3)}`;
   return { track: framed(name, element("output", {}, text), box), seek };

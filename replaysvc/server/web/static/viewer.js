@@ -50,12 +50,12 @@ async function load(stream, start) {
   isUntouched = false;
   $("#viewer").ariaBusy = true;
   try {
-    const window = await get("window", { table, stream, start, length, fields: $("#filter").value });
+    const view = await get("window", { table, stream, start, length, fields: $("#filter").value });
     if (request !== requests) return;
-    display(window);
-    const moved = start != null && start !== "" && (start < window.start || start >= window.stop);
-    say((moved ? `Step ${whole(start)} is not held; these are the nearest. ` : "") + caption(window));
-    const place = new URLSearchParams({ table, stream: window.stream, start: window.start, length });
+    display(view);
+    const moved = start != null && start !== "" && (start < view.start || start >= view.stop);
+    say((moved ? `Step ${whole(start)} is not held; these are the nearest. ` : "") + caption(view));
+    const place = new URLSearchParams({ table, stream: view.stream, start: view.start, length });
     if (!isAutomatic) history.replaceState(null, "", `#${place}`);
   } catch (error) {
     if (request === requests) say(error.message, true);
@@ -79,22 +79,22 @@ function caption({ worker, stream, start, stop, held, age, drawn, shortened, fie
   return sentences.join(" ");
 }
 
-function display(window) {
-  shown = window;
+function display(view) {
+  shown = view;
   tracks.forEach((track) => track.dispose?.());
-  tracks = window ? fieldsOf(window).map((field) => makeTrack(field, window, moveTo)) : [];
+  tracks = view ? fieldsOf(view).map((field) => makeTrack(field, view, moveTo)) : [];
   const screens = tracks.flatMap(({ screen }) => screen ?? []);
-  $("#window").hidden = !window;
+  $("#window").hidden = !view;
   $("#window").classList.toggle("filmed", screens.length > 0);
   $("#screens").replaceChildren(...screens);
   $("#tracks").replaceChildren(...tracks.map(({ track }) => track));
-  $("#earlier").disabled = !window || window.start <= window.held[0];
-  $("#later").disabled = $("#newest").disabled = !window;
-  if (!window) return play(false);
-  if (window.fields_left_out || window.shortened) $("#filter-label").hidden = false;
-  $("#stream").value = window.stream;
-  $("#start").value = window.start;
-  $("#cursor").max = window.stop - window.start - 1;
+  $("#earlier").disabled = !view || view.start <= view.held[0];
+  $("#later").disabled = $("#newest").disabled = !view;
+  if (!view) return play(false);
+  if (view.fields_left_out || view.shortened) $("#filter-label").hidden = false;
+  $("#stream").value = view.stream;
+  $("#start").value = view.start;
+  $("#cursor").max = view.stop - view.start - 1;
   seek(0);
 }
 

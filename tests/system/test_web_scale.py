@@ -1,0 +1,89 @@
+"""Looking stays cheap on a large table. Run with `-s` to see the figures."""
+
+import contextlib
+import os
+import statistics
+import threading
+import time
+
+import numpy as np
+import pytest
+from prometheus_client import generate_latest
+
+import replaysvc
+from replaysvc.engine.picking import DrawRequest
+from replaysvc.engine.sampler import WindowRequest
+from replaysvc.engine.stats import table_stats
+from replaysvc.engine.store import Engine
+from replaysvc.engine.waiting import Caller
+from replaysvc.server.web import episodes, spreads, window
+from replaysvc.server.web.activity import Activity
+from replaysvc.server.web.metrics import Metrics
+
+STEPS, WORKERS = (500_000, 16) if os.environ.get("SHORT") else (10_000_000, 256)
+
+
+@pytest.fixture
+def engine(tmp_path):
+    t = np.arange(STEPS // WORKERS + 1)
+    with replaysvc.open(tmp_path) as store:
+        reservoir = replaysvc.Reservoir(STEPS // 10)
+        table = store.create_table("train", STEPS, selector=replaysvc.Prioritized(), reservoir=reservoir)
+        for worker in range(WORKERS):
+            with table.writer(worker) as writer:
+                writer.extend({"reward": np.ones(len(t), np.float32), "is_first": t % 100 == 0})
+    with contextlib.closing(Engine(str(tmp_path))) as opened:
+        opened.recover()
+        yield opened
+
+
+def time_index_lock(state):
+    """Return a list that gets the CPU time of each hold by this thread, which other load does not stretch."""
+    holds, reading, looker = [], state.reading, threading.current_thread()
+
+    @contextlib.contextmanager
+    def timed():
+        with reading():
+            began = time.thread_time()
+            yield
+            if threading.current_thread() is looker:
+                holds.append(time.thread_time() - began)
+
+    state.reading = timed
+    return holds
+
+
+@pytest.mark.timeout(1800)
+def test_the_work_does_not_grow_with_the_table(engine):
+    table, ready = engine.table("train"), threading.Event()
+    state, activity, metrics = table.state, Activity(engine), Metrics(engine, ready)
+    ready.set()
+
+    def draw():
+        return window.look(table, stream=None, start=None, length=77, containing="")
+
+    draw()
+    assert state.ready_shape() is None, "a draw had the whole index walked"
+    found, spread = episodes.latest(table), spreads.priorities(state)
+    assert (found["searched"], found["return"]) == (200_000, [100] * 1000)
+    assert (spread["count"] <= 65_536, spread["whole"]) == (True, False)
+
+    table.sampler.sample(WindowRequest(DrawRequest(16), 65), Caller("learner"))
+    holds = time_index_lock(state)
+    looks = {
+        "scrape": lambda: generate_latest(metrics.registry),
+        "figures and workers": lambda: (table_stats(state), activity.workers(state)),
+        "window": draw,
+        "episodes and spreads": lambda: (episodes.latest(table), spreads.priorities(state)),
+    }
+    for name, look in looks.items():
+        costs = []
+        holds.clear()
+        for _ in range(9):
+            began = time.thread_time()
+            look()
+            costs.append(time.thread_time() - began)
+        cost, hold = statistics.median(costs), max(holds)
+        print(f"{STEPS:,} steps, {name}: {cost * 1e3:.1f} ms of CPU, longest hold {hold * 1e3:.1f} ms")
+        assert cost < 2
+        assert hold < 0.5
