@@ -14,6 +14,7 @@ import replaysvc
 ACTORS = 2
 TIMEOUT = 300  # a process that waits this long has lost the others
 SOLVED = 490  # of at most 500
+OBS_SCALE = np.float32([1, 1, 10, 1])  # the pole's angle is a tenth the size of the rest
 
 
 def parse_arguments(description, steps):
@@ -25,7 +26,8 @@ def parse_arguments(description, steps):
 
 
 def make_env():
-    return gymnasium.make("CartPole-v1")
+    env = gymnasium.make("CartPole-v1")
+    return gymnasium.wrappers.TransformObservation(env, lambda obs: obs * OBS_SCALE, None)
 
 
 def make_network(outputs, width, activation):

@@ -16,6 +16,7 @@ STEPS_PER_UPDATE = 8
 WARM_UP_STEPS = 1000
 EXPLORING_STEPS = 4000  # of each actor, over which epsilon falls
 LEARNING_RATE = 2e-3
+REWARD_SCALE = 0.1
 TARGET_PERIOD = 50  # in updates, like the next two
 PUBLISH_PERIOD = 25
 TEST_PERIOD = 250
@@ -66,10 +67,11 @@ def learn(table, policies, seed, steps):
             t = t.torch(action_column=True)
             with torch.no_grad():
                 best = network(t.next_obs).argmax(1, keepdim=True)
-                target = t.reward + t.discount * target_network(t.next_obs).gather(1, best)[:, 0]
-            q = network(t.obs).gather(1, t.action)[:, 0]
-            loss = (t.weight * torch.nn.functional.smooth_l1_loss(q, target, reduction="none")).mean()
-            buffer.update_priorities(t, target - q)
+                next_value = target_network(t.next_obs).gather(1, best)[:, 0]
+            target = REWARD_SCALE * t.reward + t.discount * next_value
+            td_errors = target - network(t.obs).gather(1, t.action)[:, 0]
+            buffer.update_priorities(t, td_errors)
+            loss = (t.weight * td_errors.square()).mean()
             optimizer.zero_grad()
             loss.backward()
             optimizer.step()
@@ -83,7 +85,7 @@ def learn(table, policies, seed, steps):
 
 
 def main():
-    arguments = cartpole.parse_arguments(__doc__, steps=80_000)
+    arguments = cartpole.parse_arguments(__doc__, steps=60_000)
     with cartpole.scratch_tables(arguments.address, "dqn") as create_table:
         table = create_table(
             "transitions",

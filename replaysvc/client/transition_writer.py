@@ -23,7 +23,6 @@ class TransitionWriter:
         self._table = table
         self.writer = table.writer(worker, timeout=timeout)
         self._lock = threading.Lock()
-        self._schema: Schema | None = None
         self._observed: list[Field] = []
         self._latest: list[bytes] | None = None  # the last row's observation, while its episode goes on
 
@@ -64,7 +63,9 @@ class TransitionWriter:
         flats = values.flatten({**row, **opening}), values.flatten(row)
         if not names_under("obs", flats[0]) or not names_under("prev_action", flats[0]):
             raise SchemaError("A transition's observation and action must not be empty mappings.")
-        schema = self._schema or _schema_of(self._table.fields or values.infer_specs(flats[0]))
+        schema = self.writer._schema or Schema.lay_out(
+            self._table.fields or values.infer_specs(flats[0]), lambda _: False
+        )
         for flat in flats:
             values.check_keys(flat, schema)
         rows: dict[str, Array] = {
@@ -74,14 +75,13 @@ class TransitionWriter:
         for name in names_under("prev_action", rows):
             rows[name][0] = 0
         self.writer.extend(rows)
-        if self._schema is None:
-            # Asked again, since another actor may have fixed the fields first.
-            self._schema = _schema_of(self._table.fields)
-            self._observed = self._schema.select(names_under("obs", self._schema.fields))
+        self._observed = self._observed or self._observation_fields()
 
-
-def _schema_of(specs: Mapping[str, Any]) -> Schema:
-    return Schema.lay_out(specs, lambda _: False)
+    def _observation_fields(self) -> list[Field]:
+        """From the writer, since another actor may have fixed the fields first."""
+        schema = self.writer._schema
+        assert schema is not None
+        return schema.select(names_under("obs", schema.fields))
 
 
 def _flag(name: str, value: Any) -> bool:

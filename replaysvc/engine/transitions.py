@@ -121,27 +121,31 @@ class TransitionSampler:
         own = np.arange(count)
         at, final = rows.starts - 1, rows.starts + extent.steps - 1
 
-        stacked = np.stack((at, final))[:, :, None] + np.arange(1 - stack, 1)
-        stacked = np.maximum(stacked, extent.episode_start[:, None])
         if stack == 1:
-            owners, positions, frames = np.tile(own, 2), stacked.reshape(-1), np.arange(2 * count)
+            owners, positions = np.concatenate((own, own)), np.concatenate((at, final))
+            frames = np.arange(2 * count)
         else:  # the two stacks overlap, so send each frame once
+            stacked = np.stack((at, final))[:, :, None] + np.arange(1 - stack, 1)
+            stacked = np.maximum(stacked, extent.episode_start[:, None])
             unique, frames = np.unique(own[:, None] << 40 | stacked, return_inverse=True)
             owners, positions = unique >> 40, unique & (1 << 40) - 1
-        arrays = gather.fields(observed, owners, positions)
+        columns = gather.columns(observed, owners, positions)
+        arrays = [_bytes_of(field, columns) for field in observed]
 
-        summed = np.minimum(rows.starts[:, None] + np.arange(n_step), final[:, None]).reshape(-1)
-        leading = [field for field in (reward, terminal) if field] + (
-            acted if request.action_leads_to_row else []
-        )
-        following = dict(zip(leading, gather.fields(leading, own.repeat(n_step), summed), strict=True))
+        # With one step and one frame, the rows of next_obs are also those of the reward.
+        known = {index: both[count:] for index, both in columns.items()} if stack == n_step == 1 else {}
+        leading = [reward, *([terminal] if terminal else []), *(acted if request.action_leads_to_row else [])]
+        if unknown := [field for field in leading if field.column not in known]:
+            summed = np.minimum(rows.starts[:, None] + np.arange(n_step), final[:, None])
+            known |= gather.columns(unknown, own.repeat(n_step), summed.reshape(-1))
         if request.action_leads_to_row:
-            arrays += [following[field][::n_step] for field in acted]
+            arrays += [_bytes_of(field, known)[::n_step] for field in acted]
         else:
-            arrays += gather.fields(acted, own, at)
+            columns = gather.columns(acted, own, at)
+            arrays += [_bytes_of(field, columns) for field in acted]
 
         def numbers(field: Field) -> Array:
-            return np.ascontiguousarray(following[field]).view(field.dtype).reshape(count, n_step)
+            return np.ascontiguousarray(_bytes_of(field, known)).view(field.dtype).reshape(count, n_step)
 
         counted = np.arange(n_step) < extent.steps[:, None]
         rewards = np.where(counted, numbers(reward).astype(np.float64), 0)
@@ -157,6 +161,10 @@ class TransitionSampler:
         )
 
 
+def _bytes_of(field: Field, columns: dict[int, Array]) -> Array:
+    return columns[field.column][:, field.offset : field.offset + field.nbytes]
+
+
 class _Gatherer:
     """Fetches single rows of the streams that one batch picked."""
 
@@ -165,11 +173,10 @@ class _Gatherer:
         self._streams = rows.streams
         self._chunks: dict[int, Sequence[Chunk]] = dict(zip(rows.streams.tolist(), rows.chunks, strict=True))
 
-    def fields(self, fields: Sequence[Field], owners: Array, positions: Array) -> list[Array]:
-        """Each field's bytes at `positions`, in the streams of the batch's rows `owners`."""
+    def columns(self, fields: Sequence[Field], owners: Array, positions: Array) -> dict[int, Array]:
+        """The columns that hold `fields`, at `positions` in the streams of the batch's rows `owners`."""
         streams = self._streams[owners]
-        columns = {index: self._column(index, streams, positions) for index in {f.column for f in fields}}
-        return [columns[f.column][:, f.offset : f.offset + f.nbytes] for f in fields]
+        return {index: self._column(index, streams, positions) for index in {f.column for f in fields}}
 
     def _column(self, index: int, streams: Array, positions: Array) -> Array:
         state, schema = self._state, self._state.schema

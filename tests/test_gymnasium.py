@@ -1,0 +1,118 @@
+"""The collector against what real environments did, as a wrapper inside each of them saw it."""
+
+import numpy as np
+import pytest
+
+import replaysvc
+
+gymnasium = pytest.importorskip("gymnasium")
+Collector = pytest.importorskip("replaysvc.gymnasium").Collector
+MODES = list(gymnasium.vector.AutoresetMode)
+
+
+class Witness(gymnasium.Wrapper):
+    def __init__(self):
+        super().__init__(gymnasium.make("CartPole-v1", max_episode_steps=16))
+        self.seen = []
+
+    def reset(self, **options):
+        self._obs, info = self.env.reset(**options)
+        return self._obs, info
+
+    def step(self, action):
+        obs, reward, terminated, truncated, info = self.env.step(action)
+        ends = terminated, truncated and not terminated
+        self.seen.append((self._obs.tolist(), int(action), reward, obs.tolist(), *ends))
+        self._obs = obs
+        return obs, reward, terminated, truncated, info
+
+
+def stored(buffer):
+    """Each stream's transitions, in order."""
+    t = buffer.sample(len(buffer), replace=False)
+    columns = (t.obs, t.action, t.reward, t.next_obs, t.terminated, t.truncated)
+    streams = {}
+    for id, *row in sorted(zip(t.step_ids.tolist(), *(column.tolist() for column in columns), strict=True)):
+        streams.setdefault(bytes(id[:12]), []).append(tuple(row))
+    return list(streams.values())
+
+
+def check_episodes(episodes, seen):
+    assert any(row[4] for row in seen) and any(row[5] for row in seen)
+    lengths = np.diff([-1, *(n for n, row in enumerate(seen) if row[4] or row[5])]).tolist()
+    assert [e.length for e in episodes] == [e.total_reward for e in episodes] == lengths
+
+
+def test_a_single_environment(store):
+    env, table = Witness(), store.create_table("t", 1000)
+    env.action_space.seed(0)
+    with Collector(env, table, worker=3, seed=0) as collector:
+        episodes = collector.collect(None, 130) + collector.collect(None, 170)
+    assert [(stream.worker, stream.open) for stream in table.streams()] == [(3, False)]
+    assert stored(replaysvc.ReplayBuffer(table=table)) == [env.seen] and len(env.seen) == 300
+    check_episodes(episodes, env.seen)
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize(
+    ("store", "kind"), [("open", "SyncVectorEnv"), ("server", "AsyncVectorEnv")], indirect=["store"]
+)
+def test_a_vector_environment(store, kind, mode):
+    env = getattr(gymnasium.vector, kind)([Witness] * 3, copy=False, autoreset_mode=mode)
+    rng, buffer = np.random.default_rng(0), replaysvc.ReplayBuffer(table=store.create_table("t", 1000))
+    with Collector(env, buffer, seed=0) as collector:
+        episodes = [e for _ in range(50) for e in collector.collect(lambda _: rng.integers(2, size=3), 4)]
+    seen = list(env.get_attr("seen"))
+    env.close()
+    assert stored(buffer) == seen
+    assert [stream.worker for stream in buffer.table.streams()] == ["0/0", "0/1", "0/2"]
+    assert len(buffer.table) <= sum(map(len, seen)) + len(episodes) + 3
+    for number in range(3):
+        check_episodes([episode for episode in episodes if episode.env == number], seen[number])
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_dict_observations(mode):
+    def make():
+        env = gymnasium.make("Pendulum-v1", max_episode_steps=5)
+        return gymnasium.wrappers.TimeAwareObservation(env, flatten=False)
+
+    env = gymnasium.vector.SyncVectorEnv([make] * 2, autoreset_mode=mode)
+    env.action_space.seed(0)
+    with replaysvc.ReplayBuffer(1000) as buffer:
+        Collector(env, buffer, seed=0).collect(None, 30)
+        t = buffer.sample(len(buffer), replace=False)
+    assert len(t) == (50 if mode.name == "NEXT_STEP" else 60)
+    assert np.array_equal(t.next_obs["time"], t.obs["time"] + 1)
+    assert np.array_equal(t.truncated, t.next_obs["time"][:, 0] == 5) and not t.terminated.any()
+
+
+def test_ales_own_vector_environment_stores_the_same_in_both_of_its_modes():
+    vector_env = pytest.importorskip("ale_py.vector_env")
+    options = {
+        "max_num_frames_per_episode": 40,
+        "noop_max": 0,
+        "stack_num": 1,
+        "img_height": 32,
+        "img_width": 32,
+    }
+    envs = [vector_env.AtariVectorEnv("breakout", 2, autoreset_mode=mode, **options) for mode in MODES[:2]]
+    found = []
+    for env in envs:
+        with replaysvc.ReplayBuffer(1000) as buffer:
+            episodes = Collector(env, buffer, seed=0).collect(lambda _: np.array([2, 3]), 30)
+            assert len(episodes) >= 4
+            found.append([rows[: episodes[0].length + 3] for rows in stored(buffer)])
+        env.close()
+    assert found[0] == found[1]
+
+
+def test_after_a_failed_step_it_starts_a_new_episode():
+    env = Witness()
+    with replaysvc.ReplayBuffer(100) as buffer:
+        collector = Collector(env, buffer, seed=0)
+        collector.collect(lambda _: 0, 2)
+        with pytest.raises(AssertionError):
+            collector.collect(lambda _: 7, 1)
+        collector.collect(lambda _: 0, 2)
+        assert [row[5] for row in stored(buffer)[0]] == [False, True, False, False]

@@ -1,0 +1,121 @@
+import itertools
+
+import numpy as np
+import pytest
+
+import replaysvc
+from tests.support.steps import check_windows, write_steps
+
+torch = pytest.importorskip("torch")
+ReplayDataset = pytest.importorskip("replaysvc.torch").ReplayDataset
+DataLoader = torch.utils.data.DataLoader
+on_a_server = pytest.mark.parametrize("store", ["server"], indirect=True)
+
+
+def shares_memory(tensor, array):
+    return tensor.data_ptr() == array.ctypes.data
+
+
+@pytest.fixture
+def buffer(store):
+    buffer = replaysvc.ReplayBuffer(table=store.create_table("t", 1000, selector=replaysvc.Prioritized(1)))
+    for n in range(100):
+        buffer.add({"x": [n, 0.0]}, np.uint8(n), n, {"x": [n + 1, 0.0]}, n == 99)
+    buffer.flush()
+    return buffer
+
+
+def test_a_batch_is_not_copied_and_keeps_its_attributes(store):
+    bfloat16 = pytest.importorskip("ml_dtypes").bfloat16
+    table = store.create_table("t", 100)
+    with table.writer() as writer:
+        writer.extend({"image": np.ones((9, 4, 4), np.uint8), "half": np.full(9, 1.5, bfloat16)})
+    batch = table.sample(2, 3)
+    tensors = batch.torch("cpu")
+    assert all(shares_memory(tensors[name], batch[name]) for name in batch)
+    assert (tensors["half"].dtype, tensors["half"].tolist()) == (torch.bfloat16, [[1.5] * 3] * 2)
+    assert shares_memory(tensors.weight, batch.weight) and tensors.step_ids is batch.step_ids
+    assert batch.torch("meta")["image"].is_meta
+    assert batch.torch(pin_memory=True)["image"].is_pinned() == torch.cuda.is_available()
+    assert table.read(table.streams()[0], 0, 4).torch()["image"].shape == (4, 4, 4)
+
+
+def test_transitions_are_ready_for_a_loss(buffer):
+    arrays = buffer.sample(100, replace=False)
+    t = arrays.torch()
+    assert shares_memory(t.obs["x"], arrays.obs["x"]) and shares_memory(t.reward, arrays.reward)
+    assert {x.dtype for x in (t.reward, t.terminated, t.truncated, t.discount, t.weight)} == {torch.float32}
+    assert (t.action.dtype, t.action.shape, t.terminated.sum()) == (torch.int64, (100,), 1)
+    assert arrays.torch("meta").next_obs["x"].is_meta
+    assert t.pin_memory().reward.is_pinned() == torch.cuda.is_available()
+
+    q = torch.arange(100.0, requires_grad=True).expand(100, 100)
+    buffer.update_priorities(t, q.gather(1, arrays.torch(action_column=True).action))
+    after = buffer.sample(50)
+    assert after.probability == pytest.approx(after.action / 4950, rel=1e-4)
+
+
+def test_continuous_actions_stay_as_they_are():
+    with replaysvc.ReplayBuffer(10) as buffer:
+        buffer.add(torch.zeros(3), torch.ones(2), torch.tensor(1.0), torch.ones(3), torch.tensor(False))
+        action = buffer.sample(4).torch(action_column=True).action
+    assert (action.dtype, action.shape) == (torch.float32, (4, 2))
+
+
+def test_a_rollout_of_tensors_gives_minibatches():
+    buffer = replaysvc.RolloutBuffer(4)
+    for n in range(4):
+        buffer.add(np.full((2, 3), n), np.full(2, n, np.int32), [n, n], True, value=torch.zeros(2, 1))
+    buffer.compute_advantages(0)
+    arrays = buffer.get()
+    tensors = arrays.torch()
+    assert shares_memory(tensors.steps["obs"], arrays.steps["obs"])
+    assert shares_memory(tensors.returns, arrays.returns)
+    steps, _, returns = next(tensors.minibatches(5, seed=0))
+    assert (steps["action"].dtype, steps["obs"].shape) == (torch.int64, (5, 3))
+    assert steps["action"].tolist() == returns.tolist()
+
+
+def test_a_dataset_of_windows_with_no_workers(store):
+    table = store.create_table("t", 1000)
+    write_steps(table, 0, 200)
+    loader = DataLoader(ReplayDataset(table, 4, 8, consec=2), batch_size=None)
+    for number, batch in enumerate(itertools.islice(loader, 4)):
+        assert (batch.segment, batch.step_ids.shape) == (number % 2, (4, 8, 20))
+        check_windows({name: tensor.numpy() for name, tensor in batch.items()})
+
+
+@on_a_server
+def test_forked_workers_draw_series_of_their_own(store):
+    table = store.create_table("t", 1000)
+    write_steps(table, 0, 900)
+    table.sample(1, 1)  # the connection is in use before the fork
+    dataset = ReplayDataset(table, 4, 8, seed=0, timeout=60)
+    loader = DataLoader(dataset, batch_size=None, num_workers=2, multiprocessing_context="fork")
+
+    def epoch():
+        batches = itertools.islice(loader, 6)
+        return [tuple(check_windows({name: x.numpy() for name, x in batch.items()})) for batch in batches]
+
+    first = epoch()
+    assert len(set(first)) == 6 and first == epoch()
+
+
+@on_a_server
+@pytest.mark.parametrize(("start", "workers"), [("fork", 2), ("spawn", 1)])
+def test_workers_serve_transitions_whose_priorities_can_be_updated(buffer, start, workers):
+    dataset = ReplayDataset(buffer, 16, seed=0, timeout=60)
+    loader = DataLoader(dataset, batch_size=None, num_workers=workers, multiprocessing_context=start)
+    batches = list(itertools.islice(loader, 4))
+    assert len({t.step_ids.tobytes() for t in batches}) == 4
+    for t in batches:
+        assert torch.equal(t.obs["x"][:, 0].long(), t.action)
+    buffer.update_priorities(t, torch.full((16,), 1e9))
+    assert set(buffer.sample(20, seed=0).action) <= set(t.action.tolist())
+
+
+@pytest.mark.parametrize("store", ["open"], indirect=True)
+def test_a_worker_cannot_use_an_in_process_store(buffer):
+    loader = DataLoader(ReplayDataset(buffer), batch_size=None, num_workers=1, multiprocessing_context="fork")
+    with pytest.raises(replaysvc.InvalidRequest, match="belongs to one process"):
+        next(iter(loader))
