@@ -86,8 +86,8 @@ class Updater(Sender):
             if self._unconfirmed:
                 self._unconfirmed = False
                 raise StorageError(
-                    f"The server crashed before earlier updates to table {quoted(self._table)} were flushed. "
-                    "If its machine went down too, some steps have their previous values. "
+                    f"The server restarted before earlier updates to table {quoted(self._table)} "
+                    "were flushed. If its machine crashed, some steps have their previous values. "
                     "Later updates are durable."
                 )
 
@@ -107,6 +107,9 @@ class Updater(Sender):
             if self._call is None:
                 self._reconnect()
             reply = self._exchange(packed)
+            if reply.epoch != self._epoch:  # the table was made anew, and what we kept was the old one's
+                self._epoch, self._forgotten_ticket = reply.epoch, 0
+                self._retained, self._retained_bytes = deque(), 0
         except (InvalidRequest, SchemaError, TableNotFound) as error:
             self._hang_up()
             reply, self._refusal = None, error
@@ -130,14 +133,19 @@ class Updater(Sender):
         if self._epoch not in (None, epoch):
             self._unconfirmed |= self._forgotten_ticket > 0
             self._forgotten_ticket = 0
-            try:
-                self._retained = deque(
-                    (self._exchange(packed).ticket, packed) for _, packed in self._retained
-                )
-            except (InvalidRequest, SchemaError):
-                self._retained, self._retained_bytes = deque(), 0
-                raise
+            self._send_retained_again()
         self._epoch = epoch
+
+    def _send_retained_again(self) -> None:
+        """One that the table no longer takes is let go, and must not cost the update that is waiting."""
+        resent: deque[tuple[int, Packed]] = deque()
+        for _, packed in self._retained:
+            try:
+                resent.append((self._exchange(packed).ticket, packed))
+            except (InvalidRequest, SchemaError):
+                self._hang_up()
+                self._call = self._transport.start("Update")
+        self._retained, self._retained_bytes = resent, sum(packed.size for _, packed in resent)
 
     def _retain(self, packed: Packed, reply: pb.UpdateReply) -> None:
         if packed.payload:
