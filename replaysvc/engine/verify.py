@@ -25,10 +25,10 @@ class TableReport:
     set_aside_earlier: int = 0
 
 
-def verify(path: str) -> list[TableReport]:
+def verify(path: str, fs: FileSystem | None = None) -> list[TableReport]:
     if not os.path.isdir(path):
         raise InvalidRequest(f"{path} is not a directory.")
-    fs = FileSystem()
+    fs = fs or FileSystem()
     try:
         lock = DirectoryLock(path)
         try:

@@ -7,15 +7,16 @@ that read is checked by one CRC call, however many parts it spans.
 
 import json
 import struct
-import zlib
 from array import array
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import numpy as np
 import zstandard
 
+from replaysvc.checksum import crc32
 from replaysvc.codec import Run
 from replaysvc.schema import Array
 from replaysvc.storage import format
@@ -26,20 +27,21 @@ from replaysvc.storage.format import Damage
 _HEADER_SIZE = struct.Struct("<I")
 _COUNTS = struct.Struct("<IIII")  # bytes of JSON, blocks, columns, steps
 _MAX_HEADER_BYTES = 1 << 30
+FIRST_READ = 4096  # holds most headers whole
 
 
 class ChunkFile:
     __slots__ = ("_checksums", "_directory", "_edges", "_offsets", "name", "size")
 
     def __init__(
-        self, directory: Directory, name: str, edges: Array, offsets: Array, checksums: Array
+        self, directory: Directory, name: ChunkName, lead: int, rows: Array, sizes: Array, checksums: Array
     ) -> None:
         self._directory = directory
-        self.name = name
-        self.size = int(offsets[-1])
-        self._edges = array("q", edges.astype(np.int64).tobytes())  # positions of the blocks
-        self._offsets = array("q", offsets.astype(np.int64).tobytes())
-        self._checksums = array("I", checksums.astype(np.uint32).tobytes())
+        self.name = name.file("chunk")
+        self._edges = array("q", list(accumulate(rows.tolist(), initial=name.start)))  # of the blocks
+        self._offsets = array("q", list(accumulate(sizes.tolist(), initial=lead)))
+        self._checksums = array("I", checksums.tolist())
+        self.size = self._offsets[-1]
 
     @property
     def stop(self) -> int:
@@ -66,7 +68,7 @@ class ChunkFile:
         data = self._directory.open(self.name).read(offset, size)
         if len(data) != size:
             raise Damage(self.name, "is cut short")
-        if zlib.crc32(data, self._checksums[first]) != self._checksums[last]:
+        if crc32(data, self._checksums[first]) != self._checksums[last]:
             raise Damage(self.name, f"fails its checksum between bytes {offset} and {offset + size}")
         return data
 
@@ -97,7 +99,7 @@ def write(directory: Directory, name: ChunkName, about: dict[str, Any], blocks: 
     parts = [block.parts[column] for column in range(columns) for block in blocks]
     checksums = [0]
     for part in parts:
-        checksums.append(zlib.crc32(part, checksums[-1]))
+        checksums.append(crc32(part, checksums[-1]))
     rows = np.array([block.stop - block.start for block in blocks], "<u4")
     sizes = np.array([len(part) for part in parts], "<u4")
     marks = np.frombuffer(b"".join(block.marks for block in blocks), MARK)
@@ -114,15 +116,7 @@ def write(directory: Directory, name: ChunkName, about: dict[str, Any], blocks: 
     )
     lead = format.preamble(format.CHUNK) + format.with_checksum(_HEADER_SIZE.pack(len(header)) + header)
     directory.write_whole(name.file("chunk"), [lead, *parts])
-    return _open(directory, name, len(lead), rows, sizes, np.array(checksums))
-
-
-def _open(
-    directory: Directory, name: ChunkName, lead: int, rows: Array, sizes: Array, checksums: Array
-) -> ChunkFile:
-    edges = np.concatenate(([name.start], rows)).cumsum()
-    offsets = np.concatenate(([lead], sizes)).cumsum()
-    return ChunkFile(directory, name.file("chunk"), edges, offsets, checksums)
+    return ChunkFile(directory, name, len(lead), rows, sizes, np.array(checksums))
 
 
 def load(directory: Directory, name: ChunkName) -> Loaded:
@@ -130,7 +124,7 @@ def load(directory: Directory, name: ChunkName) -> Loaded:
     file_name = name.file("chunk")
     file = directory.open_once(file_name)
     file_size = file.size()
-    data = file.read(0, 4096)
+    data = file.read(0, FIRST_READ)
     format.check_preamble(data, format.CHUNK, file_name)
     at = format.PREAMBLE_BYTES
     lead = at + _HEADER_SIZE.size + int.from_bytes(data[at : at + _HEADER_SIZE.size], "little") + 4
@@ -145,7 +139,7 @@ def load(directory: Directory, name: ChunkName) -> Loaded:
         raise Damage(file_name, f"has a malformed header ({error})") from None
     if about.get("name") != file_name:
         raise Damage(file_name, "holds another chunk than its name says")
-    chunk = _open(directory, name, lead, rows, sizes, checksums)
+    chunk = ChunkFile(directory, name, lead, rows, sizes, checksums)
     if chunk.size != file_size:
         raise Damage(file_name, f"has {file_size} bytes in place of {chunk.size}")
     return Loaded(chunk, about, marks)
@@ -157,12 +151,13 @@ def _parse_header(packed: bytes) -> tuple[dict[str, Any], Array, Array, Array, A
     header = zstandard.decompress(packed)
     text_bytes, blocks, columns, steps = _COUNTS.unpack_from(header)
     at = _COUNTS.size + text_bytes
-    about = json.loads(header[_COUNTS.size : at])
+    about = json.loads(header[_COUNTS.size : at].decode())
     parts = blocks * columns
     words = np.frombuffer(header, "<u4", blocks + 2 * parts + 1, at)
     planes = np.frombuffer(header, np.uint8, offset=at + words.nbytes).reshape(9, steps)
     rows, sizes, checksums = words[:blocks], words[blocks : blocks + parts], words[blocks + parts :]
-    if not isinstance(about, dict) or not parts or not rows.all() or rows.sum() != steps:
+    lengths = rows.tolist()
+    if not isinstance(about, dict) or not parts or 0 in lengths or sum(lengths) != steps:
         raise ValueError("its counts disagree")
     marks = np.empty(steps, MARK)
     marks["arrival"] = np.ascontiguousarray(planes[:8].T).view("<i8").cumsum()

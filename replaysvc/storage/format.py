@@ -4,8 +4,8 @@ The checksum tells a newer version from a flipped bit.
 """
 
 import struct
-import zlib
 
+from replaysvc.checksum import crc32
 from replaysvc.errors import StorageError
 
 VERSION = 1
@@ -25,7 +25,7 @@ class Damage(Exception):
 
 
 def with_checksum(data: bytes) -> bytes:
-    return data + _CRC.pack(zlib.crc32(data))
+    return data + _CRC.pack(crc32(data))
 
 
 def without_checksum(data: bytes) -> bytes | None:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from replaysvc import codec
+from replaysvc import codec, limits
 from replaysvc.schema import Array
 from replaysvc.storage import format, log, records
 from replaysvc.storage.block import MARK, Block
@@ -20,6 +20,7 @@ from replaysvc.storage.records import Entry
 _META, _STATE, _STREAMS, _FILES, _STEPS, _PRIORITIES, _PRIORITY_PAGES = (bytes([k]) for k in b"MCSFBPG")
 # Stream, tag, the chunk's start, the block's start and stop, columns, first priority, limiter credit.
 _BLOCK = struct.Struct("<IIQQQIfd")
+_PAGE_STEPS = 64
 
 
 class StreamRecord(NamedTuple):
@@ -129,7 +130,7 @@ class Replayed:
             )
         elif kind == _PRIORITY_PAGES:
             keys = np.frombuffer(payload, "<i8", int.from_bytes(label[1:], "little"))
-            values = np.frombuffer(payload, "<f4", offset=keys.nbytes).reshape(len(keys), -1)
+            values = np.frombuffer(payload, "<f4", offset=keys.nbytes).reshape(len(keys), _PAGE_STEPS)
             self.priorities.append(PriorityPages(keys, values))
         else:
             raise ValueError(f"unknown kind {kind!r}")
@@ -146,6 +147,8 @@ class Replayed:
             at += codec.HEADER.size + size
         if at != len(payload) or not parts:
             raise ValueError("a block's parts do not fill it")
+        if stream >= 1 << 31 or tag >= 1 << 24 or not chunk_start <= start < stop <= limits.STREAM_STEPS:
+            raise ValueError("a block's place is out of range")
         block = Block(start, stop, tuple(parts), payload[:marks_end])
         self.blocks.setdefault(ChunkName(stream, tag, chunk_start, 0), []).append(block)
         self.priorities.append(NewSteps(stream, start, stop, priority))
@@ -155,7 +158,7 @@ class Replayed:
 
 def _parse_state(payload: bytes) -> dict[str, Any]:
     state = dict(json.loads(payload))
-    if not all(isinstance(value, int | float | None) for value in state.values()):
+    if not all(isinstance(value, int | float) or key == "threshold" for key, value in state.items()):
         raise ValueError("a counter is not a number")
     return state
 
@@ -164,7 +167,9 @@ def _parse_stream(row: list[Any]) -> StreamRecord:
     record = StreamRecord(*row)
     bytes.fromhex(record.token)
     whole = all(isinstance(number, int) for number in (record.number, record.first, record.next))
-    if not (whole and 0 <= record.number < 1 << 31 and 0 <= record.first <= record.next):
+    if not (
+        whole and 0 <= record.number < 1 << 31 and 0 <= record.first <= record.next <= limits.STREAM_STEPS
+    ):
         raise ValueError("a stream's numbers are out of range")
     return record
 

@@ -9,13 +9,13 @@ import errno
 import itertools
 import struct
 import threading
-import zlib
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from replaysvc import limits
+from replaysvc.checksum import crc32
 from replaysvc.codec import Bytes, Run
 from replaysvc.schema import Array
 from replaysvc.storage import format, records
@@ -105,7 +105,7 @@ class Patch:
             self._fsync(file)
         entries, rows, end = [], [], self.size
         for start, stop, parts in rewrites:
-            label = b"".join(_PART.pack(start, stop, col, len(part), zlib.crc32(part)) for col, part in parts)
+            label = b"".join(_PART.pack(start, stop, col, len(part), crc32(part)) for col, part in parts)
             entries.append(records.Entry(label, [part for _, part in parts]))
             end += entries[-1].size
             rows += _index_rows(label, end - sum(len(part) for _, part in parts))
@@ -165,7 +165,7 @@ class Patch:
     def read_part(self, row: Sequence[int]) -> bytes:
         *_, size, checksum, offset = row
         data = self._directory.open(self.name, writable=True).read(offset, size)
-        if len(data) != size or zlib.crc32(data) != checksum:
+        if len(data) != size or crc32(data) != checksum:
             raise Damage(self.name, f"fails its checksum between bytes {offset} and {offset + size}")
         return data
 

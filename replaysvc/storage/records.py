@@ -5,10 +5,10 @@ damage. A bad record after it is the torn end that a crash leaves, and nobody wa
 """
 
 import struct
-import zlib
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from replaysvc.checksum import crc32
 from replaysvc.codec import Bytes
 from replaysvc.storage import format
 from replaysvc.storage.filesystem import File
@@ -44,7 +44,7 @@ class Record(NamedTuple):
 
     def payload(self, file: File) -> bytes | None:
         data = file.read(self.offset, self.size)
-        return data if len(data) == self.size and zlib.crc32(data) == self.checksum else None
+        return data if len(data) == self.size and crc32(data) == self.checksum else None
 
 
 def header(kind: bytes, committed: int = HEADER_BYTES) -> bytes:
@@ -73,7 +73,7 @@ def append(file: File, offset: int, entries: Sequence[Entry]) -> int:
     for entry in entries:
         checksum = 0
         for piece in entry.payload:
-            checksum = zlib.crc32(piece, checksum)
+            checksum = crc32(piece, checksum)
         sizes = _SIZES.pack(_MARKER, len(entry.label), sum(map(len, entry.payload)), checksum)
         pieces += [sizes + _frame_checksum(sizes, entry.label, end) + entry.label, *entry.payload]
         end += entry.size
@@ -83,7 +83,7 @@ def append(file: File, offset: int, entries: Sequence[Entry]) -> int:
 
 def _frame_checksum(sizes: bytes, label: bytes, offset: int) -> bytes:
     # Seeded with the offset, so that a record inside some step's data never passes for a real one.
-    return zlib.crc32(label, zlib.crc32(sizes, offset & 0xFFFFFFFF)).to_bytes(4, "little")
+    return crc32(label, crc32(sizes, offset & 0xFFFFFFFF)).to_bytes(4, "little")
 
 
 def read_at(file: File, offset: int, file_size: int) -> Record | None:

@@ -10,7 +10,8 @@ from replaysvc.schema import Array
 
 # Given a stream and a position, return the rows around it within its unit, and the first one's position.
 Loader = Callable[[int, int], tuple[Array, int]]
-_UNIT_OVERHEAD = 320  # its entry in the dict and in the arrays
+_UNIT_OVERHEAD = 400  # its entry in the dict and in the arrays
+_STREAM_STRIDE = 2654435761  # odd, and spreads the streams evenly over the hints
 
 
 class RowCache:
@@ -32,6 +33,10 @@ class RowCache:
             self._rows = np.empty((self._slots + 1, self._unit, self._row_bytes), np.uint8)
             self._filled = np.zeros((self._slots + 1, self._unit), bool)
             self._slot_of: OrderedDict[tuple[int, int], int] = OrderedDict()
+            # Guesses at slots, by a hash of (stream, unit). `_owners` tells which are right, so that
+            # only the rest need the dict.
+            self._hints = np.zeros(1 << (4 * self._slots).bit_length(), np.int32)
+            self._owners = np.full((2, self._slots + 1), -1, np.int64)
 
     @property
     def size(self) -> int:
@@ -39,14 +44,13 @@ class RowCache:
 
     def gather(self, streams: Array, positions: Array, load: Loader) -> Array:
         units, offsets = np.divmod(positions, self._unit)
-        keys = list(zip(streams.tolist(), units.tolist(), strict=True))
         with self._lock:
-            lookup, absent = self._slot_of.get, self._slots
-            slots = np.array([lookup(key, absent) for key in keys])
+            slots = self._find(streams, units)
             rows: Array = self._rows[slots, offsets]
             missed = np.flatnonzero(~self._filled[slots, offsets]).tolist()
-            self.hits += len(keys) - len(missed)
+            self.hits += len(rows) - len(missed)
             self.misses += len(missed)
+        keys = {row: (int(streams[row]), int(units[row])) for row in missed}
         loaded, first, loaded_key = rows[:0], 0, None
         for row in sorted(missed, key=keys.__getitem__):
             position = int(positions[row])
@@ -56,6 +60,15 @@ class RowCache:
                 self._store(keys[row], first % self._unit, loaded)
             rows[row] = loaded[position - first]
         return rows
+
+    def _find(self, streams: Array, units: Array) -> Array:
+        places = (streams.astype(np.int64) * _STREAM_STRIDE + units) & len(self._hints) - 1
+        slots: Array = self._hints[places]
+        wrong = np.flatnonzero((self._owners[0, slots] != streams) | (self._owners[1, slots] != units))
+        if len(wrong):
+            keys = zip(streams[wrong].tolist(), units[wrong].tolist(), strict=True)
+            self._hints[places[wrong]] = slots[wrong] = [self._slot_of.get(key, self._slots) for key in keys]
+        return slots
 
     def _store(self, key: tuple[int, int], offset: int, rows: Array) -> None:
         with self._lock:
@@ -68,6 +81,7 @@ class RowCache:
                 else:
                     slot = self._slot_of.popitem(last=False)[1]
                 self._slot_of[key] = slot
+                self._owners[:, slot] = key
                 self._filled[slot] = False
             self._rows[slot, offset : offset + len(rows)] = rows
             self._filled[slot, offset : offset + len(rows)] = True

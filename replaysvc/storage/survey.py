@@ -1,7 +1,7 @@
 """Reads a table's directory without changing it, and works out what is whole."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -18,6 +18,8 @@ from replaysvc.storage.directory import TEMPORARY, ChunkName, Directory
 from replaysvc.storage.format import Damage
 from replaysvc.storage.meta import TableMeta
 from replaysvc.storage.patch import Patch
+
+_SLAB_STEPS = 1 << 22
 
 
 @dataclass
@@ -39,6 +41,15 @@ class Survey:
     lost: list[ChunkName] = field(default_factory=list)  # the chunks that the damage cost
     set_aside: list[str] = field(default_factory=list)  # damaged files, and those that depend on them
     leftovers: list[str] = field(default_factory=list)  # what a crash left half made or half deleted
+    _slab: Array = field(default_factory=lambda: np.empty(0, MARK))
+
+    def in_slab(self, marks: Array) -> Array:
+        """A copy in a large block. That returns to the system after recovery, as small ones would not."""
+        if len(self._slab) < len(marks):
+            self._slab = np.empty(max(len(marks), _SLAB_STEPS), MARK)
+        copy, self._slab = self._slab[: len(marks)], self._slab[len(marks) :]
+        copy.view(np.uint8)[:] = marks.view(np.uint8)
+        return copy
 
 
 def survey(directory: Directory) -> Survey:
@@ -52,6 +63,7 @@ def survey(directory: Directory) -> Survey:
         with _setting_aside_if_damaged(found, small_file.IMPORTS):
             small_file.read(directory, small_file.IMPORTS)
     found.leftovers += sorted(name for name in present if name.endswith(TEMPORARY))
+    _prefetch_headers(directory, sorted(present))
     generations: dict[ChunkName, set[ChunkName]] = {name: {name} for name in found.log.blocks}
     for name in filter(None, map(ChunkName.parse, present | found.log.files)):
         generations.setdefault(name._replace(generation=0), set()).add(name)
@@ -68,6 +80,13 @@ def survey(directory: Directory) -> Survey:
             files += [newest.file("chunk"), newest.file("patch")]
             found.set_aside += [name for name in files if name in present]
     return found
+
+
+def _prefetch_headers(directory: Directory, names: Iterable[str]) -> None:
+    """After a reboot, the reads then overlap, and the kernel's read-ahead fetches no whole files."""
+    for name in names:
+        with suppress(OSError):  # the read itself will report it
+            directory.open_once(name).will_read(0, chunk_file.FIRST_READ)
 
 
 @contextmanager
@@ -102,7 +121,8 @@ def _examine(found: Survey, name: ChunkName, present: set[str]) -> list[Found]:
         if file_name in present:
             chunks = [_sealed(found, name, chunk_file.load(found.directory, name))]
         elif file_name in found.log.files:
-            raise Damage(file_name, "is missing")
+            doubt = ", unless the log lost the record of its deletion" if found.log.damage else ""
+            raise Damage(file_name, f"is missing{doubt}")
         elif name in found.log.ever_sealed:
             chunks = []  # it was evicted
         else:
@@ -164,7 +184,7 @@ def _sealed(found: Survey, name: ChunkName, loaded: Loaded) -> Found:
         raise Damage(loaded.file.name, f"has a malformed header ({error})") from None
     if not ours:
         raise Damage(loaded.file.name, "belongs to another table")
-    return Found(Chunk(name, loaded.file.stop, loaded.file), loaded.marks, token, worker)
+    return Found(Chunk(name, loaded.file.stop, loaded.file), found.in_slab(loaded.marks), token, worker)
 
 
 def _from_log(found: Survey, name: ChunkName, *, patched: bool) -> list[Found]:
