@@ -121,7 +121,7 @@ def _choose_format(directory: Path, given: str | None, *, table_is_open: bool) -
     # A run that switched to replaysvc keeps its table beside its old chunks, and takes those in itself.
     if found[:2] == ["dreamer", "native"] and not table_is_open:
         raise InvalidRequest(
-            f"{directory} holds both DreamerV3 chunks and replaysvc tables. Give the format: dreamer or native."
+            f"{directory} holds both DreamerV3 chunks and tables. Give the format: dreamer or native."
         )
     return found[0]
 

@@ -14,7 +14,7 @@ from replaysvc import limits, tokens
 from replaysvc.client.values import count_steps
 from replaysvc.schema import Array, Spec
 from replaysvc.transfer import npz
-from replaysvc.transfer.pieces import Piece, Source, Steps, Unreadable, widened
+from replaysvc.transfer.pieces import Piece, Source, Steps, Unreadable, part_of, widened
 from replaysvc.transfer.report import Tally
 from replaysvc.transfer.stored import StoredTable
 
@@ -36,7 +36,9 @@ class _Chunk(Piece):
     successor: str
 
     def _check(self, archive: npz.Archive) -> npz.Archive:
-        if archive.steps != self.steps:
+        # The releases that had `id` in place of `stepid` saved an unfinished chunk with its unused rows.
+        padded = archive.steps > self.steps and "id" in archive.specs
+        if archive.steps != self.steps and not padded:
             raise Unreadable(f"it has {archive.steps} steps, and its name says {self.steps}")
         return archive
 
@@ -46,7 +48,11 @@ class _Chunk(Piece):
 
     def read(self) -> Iterator[Steps]:
         with npz.open_archive(self.path, (_STEP_ID,)) as archive:
-            yield from self._check(archive).slices()
+            left = self.steps
+            for steps in self._check(archive).slices():  # to the end, where the checksums are
+                if left > 0:
+                    yield part_of(steps, 0, left)
+                left -= count_steps(steps)
 
 
 def _list_chunks(directory: Path) -> list[_Chunk]:
@@ -56,7 +62,7 @@ def _list_chunks(directory: Path) -> list[_Chunk]:
         if match := _NAME.fullmatch(path.name):
             time, own, successor, steps = match[1], match[2], match[3], int(match[4])
             if (_TIME.match(time) or len(own) == _ID_DIGITS) and 0 < steps <= limits.STREAM_STEPS:
-                key = tokens.digest("dreamer", time, own, steps)
+                key = tokens.digest("dreamer", time, own)
                 chunks.append(_Chunk(str(path), key, steps, (), path, time, own, successor))
     return chunks
 
@@ -81,7 +87,7 @@ def scan(directory: Path) -> Source:
 
 
 def _rejoin(chunks: list[_Chunk]) -> Iterator[list[Piece]]:
-    # Should a chunk have been saved again after it grew, only its longest copy counts.
+    # Earlier releases saved a chunk again as it grew. Only its longest copy counts.
     left = {chunk.id: chunk for chunk in sorted(chunks, key=lambda chunk: chunk.steps)}
     followers = {chunk.successor for chunk in chunks}
     # Heads go first. Whatever remains after them is a loop, which may be entered anywhere.

@@ -67,7 +67,11 @@ class Ledger:
         piece = chain[at]
         slot = self._begun.get(piece.key) or (self._slot_after(chain[at - 1]) if at else None)
         stream, number = slot = slot or Slot(PlannedStream(shard, tokens.for_import(piece.key)), 0)
-        if stream.keys[number : number + 1] != [piece.key]:
+        # The last piece of a stream may have grown since it was planned.
+        if (
+            stream.keys[number : number + 1] != [piece.key]
+            or stream.starts[number + 1] != slot.start + piece.steps
+        ):
             ahead = chain[at : at + _PLAN_AHEAD]
             keys, lengths = b"".join(one.key for one in ahead), [one.steps for one in ahead]
             plan = pb.ImportPlan(token=stream.token, keep=number, keys=keys, lengths=lengths)

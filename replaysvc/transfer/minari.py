@@ -210,8 +210,8 @@ class _Roles:
         ]
         if not (self.observed and self.acted and {"reward", "is_first"} <= set(scalars)):
             raise SchemaError(
-                "A Minari dataset needs observations, a field 'action' or 'prev_action', and one 'reward' and "
-                f"'is_first' a step. The table has {quoted(names)}."
+                "A Minari dataset needs observations, a field 'action' or 'prev_action', and one "
+                f"'reward' and 'is_first' a step. The table has {quoted(names)}."
             )
         self.extra = [name for name in rest if name not in self.observed and not settings.is_mutable(name)]
 
@@ -307,7 +307,8 @@ def export(table: StoredTable, directory: Path, name: str, tally: Tally) -> None
                 infos=_nested({key: rows[key] for key in roles.extra}),
             )
 
-    data, actions = directory / "data", roles.actions(example)
+    data = directory.absolute() / "data"  # Minari fails to measure a relative one
+    actions = roles.actions(example)
     storage = MinariStorage.new(
         data, _space(roles.observations(example)), _space(actions), jpeg_encoding=False
     )

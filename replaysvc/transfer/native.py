@@ -23,6 +23,8 @@ from replaysvc.transfer.stored import SHARD_FOLDER, StoredTable, Stretch
 from replaysvc.transfer.writers import Writers
 from replaysvc.v1 import replay_pb2 as pb
 
+_OWED, _SETTLED = tokens.digest("priorities owed"), tokens.digest("priorities copied")
+
 
 def download(shard: Link) -> Generator[Part, None, None]:
     """The parts of a live table, as it is when the first is taken."""
@@ -119,6 +121,11 @@ def _merge(
     destinations, incoming = _choose_destinations(stretches, target.shards, found)
     tally.already = sum(stretch.stop - stretch.start for stretch in stretches) - sum(incoming)
     target.warn_of_overflow(incoming, tally)
+    # Priorities go last. A plan with no stream notes that they are owed, in case this run is cut short.
+    owed = tokens.digest("merge", *(shard.frozen.info.table_id for shard in table.shards))
+    if not any(incoming) and not any(plan.token == owed and plan.keys == _OWED for plan in found[0].plans):
+        return
+    _note(target.shards[0], owed, _OWED)
     tally.begin("Importing", sum(incoming))
     with Writers() as writers:
         for stretch in stretches:
@@ -134,6 +141,12 @@ def _merge(
                 tally.advance(count_steps(steps))
             to.position, to.number = stretch.stop, writer.stream
     _copy_priorities(stretches, destinations, target.shards)
+    _note(target.shards[0], owed, _SETTLED)
+
+
+def _note(shard: Link, token: bytes, key: bytes) -> None:
+    plan = pb.ImportPlan(token=token, keys=key, lengths=[1])
+    shard.ask("PlanImport", pb.PlanImportRequest(table=shard.name, plan=plan))
 
 
 def _choose_destinations(

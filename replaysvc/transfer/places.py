@@ -101,8 +101,8 @@ class Endpoint:
                     else f"The oldest {steps + present - capacity:,} will be evicted."
                 )
                 tally.warn(
-                    f"The data exceeds the capacity of table {quoted(self.name)}{where}: it holds {present:,} "
-                    f"of at most {capacity:,} steps, and {steps:,} are to be added. {outcome}"
+                    f"The data exceeds the capacity of table {quoted(self.name)}{where}: it holds "
+                    f"{present:,} of at most {capacity:,} steps, and {steps:,} are to be added. {outcome}"
                 )
 
 

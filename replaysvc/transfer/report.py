@@ -2,7 +2,7 @@
 
 import logging
 from dataclasses import dataclass
-from typing import Self
+from typing import NoReturn, Self
 
 from tqdm import tqdm
 
@@ -22,7 +22,7 @@ class Report:
 class Tally:
     def __init__(self, *, progress: bool) -> None:
         self._progress = progress
-        self._bar: tqdm[None] | None = None
+        self._bar: tqdm[NoReturn] | None = None
         self.steps = 0
         self.already = 0
         self._skipped: list[str] = []

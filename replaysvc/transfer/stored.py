@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import errno
 import re
+from bisect import bisect_left
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple, NoReturn
@@ -117,7 +118,8 @@ class StoredTable:
             splices = {summary.number: summary.long_term for summary in list_streams(shard.state)}
             for chunk in shard.frozen.chunks:
                 stream, reached = streams[chunk.name.stream], chunk.name.start
-                kept = splices.get(stream.id, []) if reached < stream.first else []
+                kept = splices.get(stream.id, [])
+                kept = kept[max(0, bisect_left(kept, (reached,)) - 1) : bisect_left(kept, (chunk.stop,))]
                 for start, stop in sorted([*kept, (stream.first, stream.next)]):
                     if (start := max(start, reached)) < (stop := min(stop, chunk.stop)):
                         yield Stretch(shard, stream, chunk, start, stop)
@@ -135,7 +137,7 @@ class StoredTable:
             yield run
 
     def age(self, stretch: Stretch, position: int) -> int:
-        """About how many steps the table took in after one of that stretch's stream. It falls along a stream."""
+        """About how many steps the table took in after this one of the stretch's stream."""
         index = stretch.shard.state.contents.index
         return (index.next_arrival - index.arrival(stretch.stream.id, position)) * len(self.shards)
 

@@ -20,8 +20,9 @@ class Writers:
             self._open[latest]._wait_until_visible()
         if token not in self._open and len(self._open) == _OPEN_AT_ONCE:
             self.close(next(iter(self._open)))
-        self._open[token] = self._open.pop(token, None) or Table(shard)._import_writer(worker, token)
-        return self._open[token]
+        writer = self._open.pop(token) if token in self._open else Table(shard)._import_writer(worker, token)
+        self._open[token] = writer
+        return writer
 
     def close(self, token: bytes) -> None:
         if writer := self._open.get(token):

@@ -17,15 +17,19 @@ def write_chain(folder, worker, lengths, first=0, start=0, **extra):
     paths = []
     for number, length in enumerate(lengths, first):
         time = f"20240101T120000F{number:03d}{worker:03d}"
-        paths.append(folder / f"{time}-{chunk_id(worker, number)}-{chunk_id(worker, number + 1)}-{length}.npz")
+        paths.append(
+            folder / f"{time}-{chunk_id(worker, number)}-{chunk_id(worker, number + 1)}-{length}.npz"
+        )
         steps = make_steps(worker, start, start + length) | {"stepid": np.zeros((length, 20), np.uint8)}
-        np.savez_compressed(paths[-1], **steps, **{k: np.zeros((length, *shape), "f4") for k, shape in extra.items()})
+        np.savez_compressed(
+            paths[-1], **steps, **{k: np.zeros((length, *shape), "f4") for k, shape in extra.items()}
+        )
         start += length
     return paths
 
 
 def held(table):
-    """The (worker, start, stop) of each unbroken range, going by the steps' own contents, which are checked."""
+    """The (worker, start, stop) of each unbroken range, going by its checked contents."""
     found = []
     for stream in table.streams():
         for start, stop in stream.ranges:

@@ -43,7 +43,10 @@ def contents(table, *, ids=True):
         seen.append((stream.id, stream.worker, stream.ranges, stream.long_term))
         for span in stream.ranges + stream.long_term:
             steps = table.read(stream.id, *span)
-            seen += [{name: array.tobytes() for name, array in steps.items()}, ids and steps.step_ids.tobytes()]
+            seen += [
+                {name: array.tobytes() for name, array in steps.items()},
+                ids and steps.step_ids.tobytes(),
+            ]
     batch = table.sample(200, 5, seed=1, mode="eval")
     return seen, batch["t"].tolist(), batch.probability.round(9).tolist(), batch.long_term.tolist()
 
@@ -147,7 +150,9 @@ def test_a_backup_is_added_to_a_table_that_has_steps(store, tmp_path, monkeypatc
 def test_merged_splices_of_the_reservoir_are_kept_apart_by_gaps(saved, tmp_path):
     import_data(saved[0], tmp_path / "new", "train", capacity=5000)
     with replaysvc.open(tmp_path / "new") as store:
-        steps = {(worker, t) for worker, start, stop in held(store.table("train")) for t in range(start, stop)}
+        steps = {
+            (worker, t) for worker, start, stop in held(store.table("train")) for t in range(start, stop)
+        }
     streams = [entry for entry in saved[1][0] if isinstance(entry, tuple)]
     assert steps == {(n, t) for n, _, live, kept in streams for span in live + kept for t in range(*span)}
 
@@ -261,12 +266,18 @@ def test_shards(shared_server, tmp_path):
     for worker in range(4):
         write_chain(tmp_path / "replay", worker, [30, 30])
     expected = [(worker, 0, 60) for worker in range(4)]
-    with ServerProcess(tmp_path / "data") as other, replaysvc.connect([shared_server.address, other.address]) as store:
+    with (
+        ServerProcess(tmp_path / "data") as other,
+        replaysvc.connect([shared_server.address, other.address]) as store,
+    ):
         try:
             for added in (240, 0):
                 assert import_data(tmp_path / "replay", store, "train", capacity=240).steps == added
             assert held(store.table("train")) == expected
-            assert export_data(f"{other.address},{shared_server.address}", tmp_path / "backup", "train").steps == 240
+            assert (
+                export_data(f"{other.address},{shared_server.address}", tmp_path / "backup", "train").steps
+                == 240
+            )
             assert sorted(path.name for path in (tmp_path / "backup").iterdir()) == ["shard-0", "shard-1"]
             import_data(tmp_path / "backup", store, "copy")
             assert held(store.table("copy")) == expected

@@ -17,13 +17,29 @@ from tests.transfer.files import held, write_chain
 def test_import_export_and_serve(tmp_path, capsys):
     paths = write_chain(tmp_path / "replay", 0, [40, 40, 40])
     paths[1].write_bytes(b"")
-    done = run_cli("import", tmp_path / "replay", "--to", tmp_path / "data", "--table", "t", "--capacity", "7e1")
+    done = run_cli(
+        "import", tmp_path / "replay", "--to", tmp_path / "data", "--table", "t", "--capacity", "7e1"
+    )
     assert done.returncode == 1 and "Imported 80 steps" in done.stdout
     warning, skipped = done.stderr.splitlines()
     assert "exceeds the capacity" in warning and paths[1].name in skipped
     assert main(["export", str(tmp_path / "data"), "--table", "t", "--to", str(tmp_path / "backup")]) == 0
     with ServerProcess(tmp_path / "backup") as server:
-        assert main(["export", server.address, "--table", "t", "--to", str(tmp_path / "out"), "--format", "dreamer"]) == 0
+        assert (
+            main(
+                [
+                    "export",
+                    server.address,
+                    "--table",
+                    "t",
+                    "--to",
+                    str(tmp_path / "out"),
+                    "--format",
+                    "dreamer",
+                ]
+            )
+            == 0
+        )
         assert main(["import", str(tmp_path / "out"), "--to", server.address, "--table", "again"]) == 0
         with replaysvc.connect(server.address) as store:
             assert held(store.table("t")) == held(store.table("again")) == [(0, 10, 40), (0, 80, 120)]
@@ -34,7 +50,17 @@ def test_import_export_and_serve(tmp_path, capsys):
 def test_a_killed_import_resumes(tmp_path):
     for worker in range(3):
         write_chain(tmp_path / "replay", worker, [64] * 25)
-    command = [sys.executable, "-m", "replaysvc", "import", tmp_path / "replay", "--to", tmp_path / "data", "--table", "t"]
+    command = [
+        sys.executable,
+        "-m",
+        "replaysvc",
+        "import",
+        tmp_path / "replay",
+        "--to",
+        tmp_path / "data",
+        "--table",
+        "t",
+    ]
     with subprocess.Popen(command, env=clean_environment()) as process:
 
         def has_begun():
@@ -72,7 +98,9 @@ def test_progress_is_shown_on_request(tmp_path, capsys):
         ("export SERVER --table t --to out", "no table 't'"),
     ],
 )
-def test_bad_input_gets_one_line_and_makes_nothing(shared_server, tmp_path, monkeypatch, capsys, arguments, message):
+def test_bad_input_gets_one_line_and_makes_nothing(
+    shared_server, tmp_path, monkeypatch, capsys, arguments, message
+):
     monkeypatch.chdir(tmp_path)
     write_chain(tmp_path / "replay", 0, [10])
     (tmp_path / "empty").mkdir()

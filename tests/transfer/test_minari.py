@@ -37,7 +37,13 @@ def cartpole(tmp_path_factory):
             observation, reward, terminated, truncated, _ = env.step(action)
             observations.append(observation)
             steps.append((action, reward + len(steps), terminated, truncated and not terminated))
-        columns = dict(zip(("actions", "rewards", "terminations", "truncations"), map(list, zip(*steps, strict=True)), strict=True))
+        columns = dict(
+            zip(
+                ("actions", "rewards", "terminations", "truncations"),
+                map(list, zip(*steps, strict=True)),
+                strict=True,
+            )
+        )
         buffers.append(minari.data_collector.EpisodeBuffer(observations=observations, **columns))
     return create(tmp_path_factory.mktemp("datasets"), "cartpole-v0", buffers, env=env)
 
@@ -54,7 +60,14 @@ def test_a_dataset_reads_as_its_own_transitions(store, cartpole, monkeypatch):
     report = import_data(cartpole, store, "train")
     assert report.format == "minari" and report.already >= 40 and fingerprint(cartpole) == before
     expected = {
-        (e.observations[t].tobytes(), e.actions[t], e.rewards[t], e.observations[t + 1].tobytes(), e.terminations[t], e.truncations[t])
+        (
+            e.observations[t].tobytes(),
+            e.actions[t],
+            e.rewards[t],
+            e.observations[t + 1].tobytes(),
+            e.terminations[t],
+            e.truncations[t],
+        )
         for e in episodes
         for t in range(len(e))
     }
@@ -69,7 +82,8 @@ def test_a_dataset_reads_as_its_own_transitions(store, cartpole, monkeypatch):
 def test_a_round_trip_gives_the_same_episodes(store, cartpole, tmp_path, monkeypatch):
     monkeypatch.setattr(minari_format, "SLICE_BYTES", 300)
     import_data(cartpole / "data", store, "train")
-    export_data(store, tmp_path / "again-v2", "train", format="minari")
+    monkeypatch.chdir(tmp_path)
+    export_data(store, "again-v2", "train", format="minari")
     monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
     dataset = minari.load_dataset("again-v2")
     assert dataset.spec.version == 2 and dataset.action_space == gymnasium.spaces.Discrete(2)
@@ -116,7 +130,11 @@ def test_dreamer_rows_are_exported_with_the_action_taken_at_them(tmp_path, monke
         monkeypatch.setattr(minari_format, "_EXPORTED_EPISODE_BYTES", 10_000)
         export_data(table, tmp_path / "cut", format="minari")
     episodes = episodes_of(tmp_path / "out")
-    assert [(e.observations["t"][0], len(e), e.terminations[-1]) for e in episodes] == [(10, 22, 1), (33, 32, 0), (66, 13, 0)]
+    assert [(e.observations["t"][0], len(e), e.terminations[-1]) for e in episodes] == [
+        (10, 22, 1),
+        (33, 32, 0),
+        (66, 13, 0),
+    ]
     for episode in episodes:
         assert set(episode.observations) == {"image", "worker", "t"}
         assert np.array_equal(episode.actions, episode.observations["t"][:-1] - 1000)
@@ -136,12 +154,17 @@ def test_a_table_without_actions_is_refused_and_nothing_is_left(tmp_path):
 
 
 def test_bad_episodes_are_named_and_leave_gaps(cartpole, tmp_path):
-    folder, lengths = shutil.copytree(cartpole, tmp_path / "copy"), [len(e) + 1 for e in episodes_of(cartpole)]
+    folder, lengths = (
+        shutil.copytree(cartpole, tmp_path / "copy"),
+        [len(e) + 1 for e in episodes_of(cartpole)],
+    )
     with h5py.File(folder / "data" / "main_data.hdf5", "a") as file:
         del file["episode_1/actions"]
         del file["episode_3/observations"], file["episode_5/rewards"]
         file["episode_3"].create_dataset("observations", (1 << 40, 4), "f4", chunks=True)
-        file["episode_5/rewards"] = h5py.ExternalLink(cartpole / "data" / "main_data.hdf5", "episode_5/rewards")
+        file["episode_5/rewards"] = h5py.ExternalLink(
+            cartpole / "data" / "main_data.hdf5", "episode_5/rewards"
+        )
     with replaysvc.open(tmp_path / "store") as store:
         report = import_data(folder, store, "train")
         sizes = [stream.stop for stream in store.table("train").streams()]
@@ -151,7 +174,9 @@ def test_bad_episodes_are_named_and_leave_gaps(cartpole, tmp_path):
 
 def test_no_environment_is_made_to_learn_the_spaces(cartpole, tmp_path, monkeypatch):
     path = shutil.copytree(cartpole, tmp_path / "copy") / "data" / "metadata.json"
-    path.write_text(json.dumps({k: v for k, v in json.loads(path.read_text()).items() if k != "action_space"}))
+    path.write_text(
+        json.dumps({k: v for k, v in json.loads(path.read_text()).items() if k != "action_space"})
+    )
     monkeypatch.delattr(gymnasium, "make")
     with pytest.raises(replaysvc.InvalidRequest, match="spaces"):
         import_data(tmp_path / "copy", tmp_path / "store", "train")

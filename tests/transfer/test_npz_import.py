@@ -115,6 +115,17 @@ def test_chunks_that_name_each_other_in_a_loop_are_taken_once(local, source):
     assert held(local.table("train")) == [(0, 0, 20)]
 
 
+def test_earlier_releases_pad_a_chunk_and_save_it_again_as_it_grows(local, source):
+    source.mkdir(parents=True)
+    for number, length, successor in ((0, 20, 0), (0, 35, 0), (0, 50, 2), (1, 5, 0)):
+        name = f"20230101T00000{number}F000000-{number + 1:022d}-{successor:022d}-{length}.npz"
+        np.savez(
+            source / name, **make_steps(0, 50 * number, 50 * number + 50), id=np.zeros((50, 16), np.uint8)
+        )
+        assert import_data(source, local, "train").skipped == ()
+        assert held(local.table("train")) == [(0, 0, 50 * number + length)]
+
+
 def rewrite(path, **changes):
     with np.load(path) as file:
         arrays = dict(file) | changes
@@ -270,8 +281,12 @@ def test_an_export_is_named_and_numbered_as_dreamer_needs(store, tmp_path, local
     assert successors[:2] == ids[1:3] and not set(successors[2:]) & set(ids)
     digits = "0123456789abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ"
     for path, own in zip(paths, ids, strict=True):
-        raw = sum(digits.index(digit) * 62**place for place, digit in enumerate(own[::-1])).to_bytes(16, "big")
+        raw = sum(digits.index(digit) * 62**place for place, digit in enumerate(own[::-1])).to_bytes(
+            16, "big"
+        )
         with np.load(path) as file:
-            assert file["stepid"].tobytes() == b"".join(raw + t.to_bytes(4, "big") for t in range(len(file["t"])))
+            assert file["stepid"].tobytes() == b"".join(
+                raw + t.to_bytes(4, "big") for t in range(len(file["t"]))
+            )
     import_data(tmp_path / "out", local, "train")
     assert held(local.table("train")) == [(0, 200, 2300), (1, 0, 400)]
