@@ -3,6 +3,7 @@
 import json
 import os
 import time
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -107,6 +108,7 @@ class Link:
             updater = self._updaters.setdefault((os.getpid(), server), fresh)
             if updater is fresh:
                 lifetime.track(self.transport, fresh)
+                weakref.finalize(self, fresh.retire).atexit = False
             else:
                 fresh.stop()
         return updater

@@ -5,10 +5,13 @@ Nothing here locks or touches the disk. Chunks that nobody keeps are handed over
 
 import heapq
 from bisect import bisect_left
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 
 import numpy as np
 
+from replaysvc import tokens
 from replaysvc.engine.stream import Stream, spans_of
 from replaysvc.policies import Reservoir
 from replaysvc.sampling.index import AWAITING_OFFER, HELD, IN_FIFO, IN_RESERVOIR, StepIndex
@@ -40,6 +43,7 @@ class Contents:
         self.dropped: list[Chunk] = []
         self.unlogged: set[Stream] = set()  # whose record has changed since it was last logged
         self.emptied: set[Stream] = set()  # that may be ready to be forgotten
+        self.newly_closed: set[Stream] = set()  # whose tails a Fifo table has yet to look at
         # (arrival of its oldest step, stream). An entry may be too early, never too late.
         self._eviction_order: list[tuple[int, int]] = []
 
@@ -54,6 +58,7 @@ class Contents:
         self.stop_growing(stream)
         self.unlogged.add(stream)
         self.emptied.add(stream)
+        self.newly_closed.add(stream)
         if self.reservoir is not None:
             self._release(stream, self._splice_start(stream.next), stream.next, AWAITING_OFFER)
 
@@ -61,6 +66,7 @@ class Contents:
         for stream in streams:
             del self.streams[stream.number]
             self.by_token.pop(stream.token, None)
+            self.newly_closed.discard(stream)
         if len(self._eviction_order) > 2 * len(self.streams):
             self._eviction_order = sorted(entry for entry in self._eviction_order if entry[1] in self.streams)
 
@@ -93,7 +99,7 @@ class Contents:
             stream.first = block.start
         stream.next = block.stop
         self.enter_eviction_order(stream)
-        if self.online is not None:
+        if self.online is not None and not tokens.is_imported(stream.token):
             self.online.note_steps(stream.number, block.start, block.stop)
         if self.reservoir is not None:
             splice = self.reservoir.settings.splice
@@ -130,6 +136,25 @@ class Contents:
             stream.in_eviction_order = True
             arrival = self.index.arrival(stream.number, stream.first)
             heapq.heappush(self._eviction_order, (arrival, stream.number))
+
+    @contextmanager
+    def oldest_streams(self) -> Iterator[Iterator[tuple[int, Stream]]]:
+        """The streams by their oldest step, each with an arrival that is not after that step's."""
+        visited: list[Stream] = []
+
+        def visit() -> Iterator[tuple[int, Stream]]:
+            while self._eviction_order:
+                arrival, number = heapq.heappop(self._eviction_order)
+                if stream := self.streams.get(number):
+                    visited.append(stream)
+                    yield arrival, stream
+
+        try:
+            yield visit()
+        finally:
+            for stream in visited:
+                stream.in_eviction_order = False
+                self.enter_eviction_order(stream)
 
     def evict(self, capacity: int, max_bytes: int | None) -> None:
         """Remove the oldest steps from the FIFO until both bounds hold."""

@@ -88,6 +88,16 @@ class StepIndex:
             start += high - low
 
     def put(self, stream: int, start: int, arrivals: Array, flags: Array, priority: float) -> None:
+        if len(flags) > PAGE and not (start | len(flags)) % PAGE:  # whole pages, as at recovery
+            first = stream << 32 | start >> PAGE_BITS
+            keys = range(first, first + len(flags) // PAGE)
+            pages = np.array([self._page(key) or self._add_page(key) for key in keys])
+            self.flags[pages], self.arrivals[pages] = flags.reshape(-1, PAGE), arrivals.reshape(-1, PAGE)
+            if self.priorities is not None:
+                self.priorities[pages] = priority
+            for watcher in self.watchers:
+                watcher.update(keys)
+            return
         done = 0
         for key, low, high in self._spans(stream, start, start + len(flags)):
             page = self._page(key) or self._add_page(key)

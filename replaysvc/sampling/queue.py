@@ -2,8 +2,9 @@
 
 import heapq
 from bisect import bisect_left
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
@@ -26,16 +27,20 @@ def next_valid(index: StepIndex, windows: WindowSet, length: int, stream: int, s
     return start
 
 
+class Cursor(NamedTuple):
+    stream: int
+    start: int
+    stop: int
+    not_before: int = 0  # none of its windows was finished before this arrival
+
+
 def earliest_finished(
-    index: StepIndex,
-    windows: WindowSet,
-    spans: Iterable[tuple[int, int, int]],
-    *,
-    length: int,
-    stride: int,
-    limit: int,
+    index: StepIndex, windows: WindowSet, cursors: Iterator[Cursor], length: int, stride: int, limit: int
 ) -> list[tuple[int, int]]:
-    """Up to `limit` windows as (stream, start), walking each (stream, cursor, stop) by `stride`."""
+    """Up to `limit` windows as (stream, start), walking each cursor by `stride`.
+
+    `cursors` come in order of `not_before`, and only as many are looked at as could matter.
+    """
     heap: list[tuple[int, int, int, int]] = []
 
     def offer(stream: int, cursor: int, stop: int) -> None:
@@ -43,13 +48,18 @@ def earliest_finished(
         if start + length <= stop:
             heapq.heappush(heap, (index.arrival(stream, start + length - 1), stream, start, stop))
 
-    for span in spans:
-        offer(*span)
     taken: list[tuple[int, int]] = []
-    while heap and len(taken) < limit:
-        _, stream, start, stop = heapq.heappop(heap)
-        taken.append((stream, start))
-        offer(stream, start + stride, stop)
+    upcoming = next(cursors, None)
+    while len(taken) < limit:
+        if upcoming and (not heap or upcoming.not_before <= heap[0][0]):
+            offer(upcoming.stream, upcoming.start, upcoming.stop)
+            upcoming = next(cursors, None)
+        elif heap:
+            _, stream, start, stop = heapq.heappop(heap)
+            taken.append((stream, start))
+            offer(stream, start + stride, stop)
+        else:
+            break
     return taken
 
 
@@ -81,7 +91,7 @@ class OnlineQueue:
     def peek(self, windows: WindowSet, length: int, limit: int) -> list[tuple[int, int]]:
         """The next fresh windows, as (stream, start). What has gone stale is dropped."""
         stale_before = self._index.next_arrival - max(BACKLOG_STEPS, 64 * length * limit)
-        spans = []
+        cursors = []
         for stream, (cursor, stop) in list(self._fresh.items()):
             if stop - cursor < length:
                 if self._index.arrival(stream, stop - 1) < stale_before:
@@ -92,8 +102,8 @@ class OnlineQueue:
                 cursor += length * bisect_left(ends, stale_before, key=partial(self._index.arrival, stream))
             cursor = next_valid(self._index, windows, length, stream, cursor, stop)
             self._advance(stream, cursor)
-            spans.append((stream, cursor, stop))
-        return earliest_finished(self._index, windows, spans, length=length, stride=length, limit=limit)
+            cursors.append(Cursor(stream, cursor, stop))
+        return earliest_finished(self._index, windows, iter(cursors), length, length, limit)
 
     def consume(self, taken: Iterable[tuple[int, int]], length: int) -> None:
         for stream, start in taken:
