@@ -6,7 +6,7 @@ consecutive parts, with the number of rows to skip and to take.
 
 import struct
 from collections import defaultdict
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import zstandard
@@ -23,6 +23,7 @@ _MAX_WINDOW_LOG = 27
 _DEFAULT_WINDOW_BYTES = 1 << 19
 _PROBE_BYTES = 1 << 14
 _SMALL_BYTES = 1 << 15
+_IDLE_CONTEXTS = 16  # those of a burst of threads are let go
 
 # A zstd context crashes if two threads share it, and one for each of a server's threads
 # would cost more than its cache. So they are borrowed from these lists.
@@ -78,8 +79,13 @@ def _compress(data: Bytes, level: int) -> bytes:
         wide = zstandard.ZstdCompressionParameters(compression_level=level, window_log=_MAX_WINDOW_LOG)
         compressor = zstandard.ZstdCompressor(level, compression_params=wide if large else None)
     packed = compressor.compress(data)
-    idle.append(compressor)
+    _give_back(idle, compressor)
     return packed
+
+
+def _give_back(idle: list[Any], context: Any) -> None:
+    if len(idle) < _IDLE_CONTEXTS:
+        idle.append(context)
 
 
 def _borrow_decompressor() -> zstandard.ZstdDecompressor:
@@ -127,7 +133,7 @@ def _decoded_size(frame: Bytes, expected: int) -> int:
         size = len(decompressor.decompress(frame, allow_extra_data=False))
     except zstandard.ZstdError as error:
         raise BadPart(f"zstd cannot decode it ({error})") from None
-    _decompressors.append(decompressor)
+    _give_back(_decompressors, decompressor)
     return size
 
 
@@ -170,7 +176,7 @@ def decode_into(out: memoryview, data: Bytes, skip: int, row_bytes: int) -> None
             skip = 0
     except (struct.error, ValueError, zstandard.ZstdError) as error:
         raise BadPart(f"it is cut short or malformed ({error})") from None
-    _decompressors.append(decompressor)
+    _give_back(_decompressors, decompressor)
 
 
 def _inflate(

@@ -5,6 +5,8 @@ import numbers
 import operator
 from typing import Any
 
+import numpy as np
+
 from replaysvc.errors import InvalidRequest, ReplayError, quoted
 
 STEP_BYTES = 64 << 20
@@ -14,6 +16,9 @@ BATCH_STEPS = 1 << 24
 # What one write or update request may hold once decoded. Clients split larger ones.
 REQUEST_BYTES = 256 << 20
 REQUEST_STEPS = 1 << 18
+# And as it is sent.
+PAYLOAD_BYTES = 2 * STEP_BYTES
+PAYLOAD_PARTS = 1 << 19
 FIELDS = 1024
 DIMENSIONS = 16
 NESTING = 16
@@ -41,8 +46,9 @@ def check_name(what: str, name: object, error: type[ReplayError] = InvalidReques
 
 def check_int(what: str, value: Any, low: int, high: int, error: type[ReplayError] = InvalidRequest) -> int:
     """Return `value` as an int. Whole floats pass, since people write capacities as 5e6."""
+    number: int | None
     try:
-        whole_float = isinstance(value, float) and value.is_integer()
+        whole_float = isinstance(value, float | np.floating) and float(value).is_integer()
         number = int(value) if whole_float else operator.index(value)
     except TypeError:
         number = None
@@ -54,10 +60,14 @@ def check_int(what: str, value: Any, low: int, high: int, error: type[ReplayErro
 def check_float(
     what: str, value: Any, low: float, high: float, error: type[ReplayError] = InvalidRequest
 ) -> float:
-    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not low <= float(value) <= high:
+    try:
+        number = float(value) if isinstance(value, numbers.Real) else math.nan
+    except OverflowError:  # an int beyond every float
+        number = math.nan
+    if isinstance(value, bool) or not low <= number <= high:
         span = f"of at least {low:g}" if math.isinf(high) else f"from {low:g} to {high:g}"
         raise error(f"{what} must be a number {span}, not {quoted(value)}.")
-    return float(value)
+    return number
 
 
 def check_batch(rows: int, length: int, size: int) -> None:

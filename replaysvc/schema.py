@@ -1,6 +1,8 @@
 """The fields of a table, and how they are laid out in columns."""
 
+import contextlib
 import math
+import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -20,6 +22,7 @@ ITEM_BYTES = {np.dtype(code).name: np.dtype(code).itemsize for code in "?bBhHiIq
 OWN_COLUMN_BYTES = 1024
 BLOCK_STEPS = 32
 BLOCK_BYTES = 1 << 20
+_SIMPLE_DTYPE = re.compile(r"[<>=|]?[b-zA-Z?][a-z_]{0,15}[0-9]{0,3}")
 
 
 def numpy_dtype(name: str) -> np.dtype[Any]:
@@ -56,22 +59,35 @@ def check_specs(fields: object) -> dict[str, Spec]:
 def _check_spec(name: str, spec: Any) -> Spec:
     try:
         dtype, shape = spec
-        if not (isinstance(dtype, str) and dtype in ITEM_BYTES):
-            dtype = np.dtype(dtype or "object").name
-        shape = (shape,) if isinstance(shape, int) else tuple(shape)
-    except (TypeError, ValueError, SyntaxError):
+        dtype = _dtype_name(dtype)
+        shape = (shape,) if isinstance(shape, int | np.integer) else shape
+        axes = len(shape)
+    except (TypeError, ValueError):
         raise SchemaError(
             f"Field {quoted(name)} must be declared as (dtype, shape), not {quoted(spec)}."
         ) from None
     if dtype not in ITEM_BYTES:
-        raise SchemaError(f"Field {quoted(name)} has dtype {dtype}; only numbers and bools can be stored.")
-    if len(shape) > limits.DIMENSIONS:
-        raise SchemaError(f"Field {quoted(name)} has {len(shape)} axes; the limit is {limits.DIMENSIONS}.")
+        raise SchemaError(
+            f"Field {quoted(name)} has dtype {quoted(dtype)}; only numbers and bools can be stored. "
+            + suggestion(dtype, ITEM_BYTES)
+        )
+    if axes > limits.DIMENSIONS:
+        raise SchemaError(f"Field {quoted(name)} has {axes} axes; the limit is {limits.DIMENSIONS}.")
     what = f"Each axis of field {quoted(name)}"
     shape = tuple(limits.check_int(what, size, 0, limits.STEP_BYTES, SchemaError) for size in shape)
     if 0 in shape and math.prod(filter(None, shape)) > limits.STEP_BYTES:
         raise SchemaError(f"The shape {shape} of field {quoted(name)} is too large.")
     return dtype, shape
+
+
+def _dtype_name(dtype: Any) -> str:
+    if not isinstance(dtype, str):
+        return str(np.dtype(object if dtype is None else dtype).name)
+    # NumPy has a parser for the text of structured dtypes, which a client's text must not reach.
+    if dtype not in ITEM_BYTES and _SIMPLE_DTYPE.fullmatch(dtype):
+        with contextlib.suppress(TypeError):
+            return np.dtype(dtype).name
+    return dtype
 
 
 def _spec_bytes(spec: Spec) -> int:

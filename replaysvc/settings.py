@@ -192,8 +192,10 @@ def _build(kind: type[T], what: str, plain: object) -> T:
 
 
 def _number(value: Any) -> Any:
-    """Read a number that was written in quotes, such as "5e6" or "inf"; pass anything else on."""
+    """Read what was written in quotes, such as "5e6", "inf" or "true"; pass anything else on."""
     if isinstance(value, str):
+        if value.lower() in ("true", "false"):
+            return value.lower() == "true"
         for parse in (int, float):
             try:
                 return parse(value)

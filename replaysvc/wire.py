@@ -7,6 +7,7 @@ from typing import Any
 
 from google.protobuf.message import DecodeError
 
+from replaysvc import limits
 from replaysvc.codec import Bytes
 from replaysvc.errors import InvalidRequest, SchemaError
 from replaysvc.schema import Schema, Spec, check_specs
@@ -16,15 +17,16 @@ SERVICE = pb.DESCRIPTOR.services_by_name["Replay"]
 ERROR_KEY = "replaysvc-error"
 # gRPC moves messages of this size fastest, and they pass every client's default limit.
 FRAME_BYTES = 2 << 20
-# Either end notices a frozen or cut-off peer within 10 seconds.
+# Either end notices a frozen or cut-off peer within 8 seconds. A failed reconnect adds 5 to that.
 KEEPALIVE_OPTIONS = (
-    ("grpc.keepalive_time_ms", 4000),
+    ("grpc.keepalive_time_ms", 2000),
     ("grpc.keepalive_timeout_ms", 6000),
     ("grpc.http2.ping_timeout_ms", 6000),
     ("grpc.http2.max_pings_without_data", 0),
     ("grpc.keepalive_permit_without_calls", 1),
 )
 _DATA_TAG = b"\x7a"  # field 15, length-delimited
+_FRAME_OVERHEAD = 256
 
 
 class Garbled(Exception):
@@ -76,12 +78,19 @@ def _varint(number: int) -> bytes:
     return bytes((*digits, number))
 
 
-def from_frames(kind: Any, first: bytes, rest: Iterator[bytes], max_bytes: int) -> tuple[Any, list[Bytes]]:
+def from_frames(
+    kind: Any, first: bytes, rest: Iterator[bytes], max_bytes: int, max_parts: int | None = None
+) -> tuple[Any, list[Bytes]]:
     """Parse the message that starts with `first`, and gather its payload from `rest`."""
     message, data = _parse(kind, first)
-    sizes = list(getattr(message, "sizes", ()))
+    stated = getattr(message, "sizes", ())
+    if max_parts is not None and len(stated) > max_parts:
+        raise InvalidRequest(f"The payload has {len(stated)} parts; the limit is {max_parts}.")
+    sizes = list(stated)
     if sum(sizes) > max_bytes:
         raise InvalidRequest(f"The payload has {sum(sizes)} bytes; the limit is {max_bytes}.")
+    # A piece of the payload keeps its whole frame in memory, however small a share of it that is.
+    room = 2 * max_bytes
     payload: list[Bytes] = []
     at = 0
     for size in sizes:
@@ -92,6 +101,10 @@ def from_frames(kind: Any, first: bytes, rest: Iterator[bytes], max_bytes: int) 
             frame = next(rest, None)
             if frame is None:
                 raise Garbled("The call ended in the middle of a payload.")
+            if (room := room - len(frame) - _FRAME_OVERHEAD) < 0:
+                raise InvalidRequest(
+                    "A payload's messages hold too little of it. Send fewer, with only data."
+                )
             data, at = _parse(kind, frame)[1], 0
             if not data:
                 raise InvalidRequest("A payload is shorter than its stated sizes.")
@@ -130,6 +143,8 @@ def specs_to_wire(specs: Mapping[str, Spec]) -> list[pb.Field]:
 
 
 def specs_from_wire(fields: Sequence[pb.Field]) -> dict[str, Spec]:
+    if len(fields) > limits.FIELDS:
+        raise SchemaError(f"A step has {len(fields)} fields; the limit is {limits.FIELDS}.")
     specs = check_specs({field.name: (field.dtype, field.shape) for field in fields})
     if len(specs) != len(fields):
         raise SchemaError("Two fields have the same name.")

@@ -3,11 +3,13 @@
 import atexit
 import multiprocessing.util
 import os
+import threading
 import time
 import warnings
 import weakref
 from typing import Protocol
 
+from replaysvc.client.sender import Sender
 from replaysvc.client.transport import Transport
 from replaysvc.errors import ReplayError
 
@@ -50,7 +52,26 @@ def _hook_exit() -> None:
         _hooked.add(os.getpid())
         atexit.register(_at_exit)
         # A child of multiprocessing leaves through os._exit, and runs only this kind of hook.
-        multiprocessing.util.Finalize(None, _at_exit, exitpriority=0)
+        multiprocessing.util.Finalize(None, _after_other_threads, exitpriority=0)
+
+
+def _after_other_threads() -> None:
+    """Multiprocessing runs its hooks before it joins a child's threads, which may still be writing."""
+    if _lasting_threads():
+        threading.Thread(target=_join_then_exit, name="replaysvc-exit", daemon=False).start()
+    else:
+        _at_exit()
+
+
+def _lasting_threads() -> list[threading.Thread]:
+    excluded = threading.current_thread(), threading.main_thread()
+    return [t for t in threading.enumerate() if t.is_alive() and not t.daemon and t not in excluded]
+
+
+def _join_then_exit() -> None:
+    while threads := _lasting_threads():
+        threads[0].join()
+    _at_exit()
 
 
 def finish_or_warn(work: Background, timeout: float) -> None:
@@ -63,11 +84,15 @@ def finish_or_warn(work: Background, timeout: float) -> None:
 
 def _finish_all(transport: Transport | None) -> None:
     deadline = time.monotonic() + EXIT_SECONDS
-    for reference in _running.keyrefs():
-        work = reference()
-        if work is not None and is_ours(work) and transport in (None, _running[work]):
-            finish_or_warn(work, max(0.0, deadline - time.monotonic()))
-            work.stop()
+    alive = filter(None, (reference() for reference in _running.keyrefs()))
+    chosen = [work for work in alive if is_ours(work) and transport in (None, _running[work])]
+    # All at once, so that they share their syncs, and one that is held back costs the others no time.
+    for work in chosen:
+        if isinstance(work, Sender):
+            work.abandon()
+    for work in chosen:
+        finish_or_warn(work, max(0.0, deadline - time.monotonic()))
+        work.stop()
 
 
 def close(transport: Transport) -> None:

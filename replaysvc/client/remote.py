@@ -5,6 +5,7 @@ import queue
 import re
 import threading
 import time
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -41,7 +42,8 @@ _inherited: list[object] = []
 
 class _RemoteCall(Call):
     def __init__(self, transport: "RemoteTransport", method: str) -> None:
-        self._transport = transport
+        # The transport keeps idle calls. With no cycle, a dropped store frees its connection at once.
+        self._transport = weakref.proxy(transport)
         self._reply_type = wire.message_types(method)[1]
         self._frames: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
         self._pid = os.getpid()

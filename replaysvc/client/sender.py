@@ -44,6 +44,9 @@ class Sender(ABC):
     def finish(self, timeout: float) -> None:
         """Make everything durable and stop, or raise and carry on."""
 
+    def abandon(self) -> None:  # noqa: B027
+        """Nothing more will be given to it, so it may start to finish."""
+
     def _run(self) -> None:
         in_a_row, warned = 0, False
         while self._fatal is None:
@@ -56,7 +59,7 @@ class Sender(ABC):
                     self._failure = error
                     self._failures += 1
                     self._changed.notify_all()
-                    if in_a_row == 3 and self._fatal is None:
+                    if in_a_row == 2 and self._fatal is None:
                         logger.warning("%s keeps its data and will try again: %s", self._label, error)
                         warned = True
                     if self._fatal is None:

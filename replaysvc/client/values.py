@@ -1,5 +1,6 @@
 """Turns what users pass as steps into arrays of a table's fields, or says why it cannot."""
 
+import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -46,7 +47,7 @@ def as_array(name: str, value: Any) -> Array:
         if isinstance(value, np.ma.MaskedArray) and value.mask.any():
             raise ValueError("it has masked entries")
         array = np.asarray(value)
-    except (ValueError, TypeError, RuntimeError, OverflowError) as error:
+    except (ValueError, TypeError, RuntimeError, OverflowError, MemoryError) as error:
         raise SchemaError(f"Field {quoted(name)} is not an array of numbers: {str(error)[:200]}") from None
     if array.dtype.kind not in "biufc" and array.dtype.name not in ITEM_BYTES:
         raise SchemaError(
@@ -58,7 +59,8 @@ def as_array(name: str, value: Any) -> Array:
 
 def _from_torch(tensor: Any) -> Array:
     if str(tensor.dtype) == "torch.bfloat16":
-        return np.asarray(tensor.float().numpy()).astype(numpy_dtype("bfloat16"))
+        bits = tensor.resolve_neg().view(sys.modules["torch"].int16)
+        return np.asarray(bits.numpy()).view(numpy_dtype("bfloat16"))
     return np.asarray(tensor.resolve_conj().resolve_neg().numpy())
 
 
@@ -105,6 +107,8 @@ def convert(field: Field, value: Any, leading: tuple[int, ...] = ()) -> Array:
         return array
     if array.dtype.name == "bfloat16":
         array = array.astype(np.float32)
+    if target.kind in "iu" and array.dtype.kind == "f" and isinstance(value, list | tuple):
+        array = _exact_integers(value, array, target)
     fits: Array | bool = True
     if array.dtype.kind == "c" and target.kind != "c":
         fits, array = array.imag == 0, array.real
@@ -126,6 +130,19 @@ def convert(field: Field, value: Any, leading: tuple[int, ...] = ()) -> Array:
             f"Field {quoted(field.name)} is {field.dtype_name}, which cannot hold the value {bad}."
         )
     return result
+
+
+def _exact_integers(value: Any, array: Array, target: np.dtype[Any]) -> Array:
+    """NumPy reads a list such as [2**63 + 1, 1] as floats, which rounds it."""
+    if not (np.abs(array.astype(np.float64)) >= 2.0**53).any():
+        return array
+    numbers, bounds = np.array(value, object).ravel().tolist(), np.iinfo(target)
+    if all(np.isfinite(array).flat) and all(
+        x == int(x) and bounds.min <= int(x) <= bounds.max for x in numbers
+    ):
+        return np.array([int(x) for x in numbers], target).reshape(array.shape)
+    # Rounding may have brought a number just below the range into it.
+    return np.where(array == float(bounds.min), -np.inf, array) if bounds.min else array
 
 
 def count_steps(flat: Mapping[str, Any]) -> int:

@@ -55,9 +55,10 @@ class Access:
     def grpc_credentials(self) -> grpc.ServerCredentials | None:
         if self.tls is None:
             return None
+        if self.tls.cert is None or self.tls.key is None:
+            raise SettingsError("TLS needs --tls-cert and --tls-key, both.")
         ca, cert, key = self.tls.read()
-        if cert is None or key is None:
-            raise SettingsError("--tls-client-ca needs --tls-cert and --tls-key as well.")
+        assert cert is not None and key is not None
         return grpc.ssl_server_credentials([(key, cert)], ca, require_client_auth=ca is not None)
 
 

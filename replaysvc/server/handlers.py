@@ -2,10 +2,11 @@
 
 import logging
 import threading
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import grpc
 
@@ -13,10 +14,11 @@ from replaysvc import errors, limits, wire
 from replaysvc.engine.service import Exchanges, Service
 from replaysvc.engine.store import Engine
 from replaysvc.engine.waiting import Caller
-from replaysvc.errors import Closed, ReplayError, Unavailable
+from replaysvc.errors import Closed, ReplayError, Unavailable, quoted
 
 logger = logging.getLogger("replaysvc.server")
-_MAX_PAYLOAD_BYTES = 2 * limits.STEP_BYTES
+T = TypeVar("T")
+Observer = Callable[[str, str, float], None]  # takes a request's method, outcome and seconds
 _MAX_MESSAGE_CHARACTERS = 600  # even fully escaped, it stays within gRPC's limit on metadata
 _CODES = {
     errors.SchemaError: grpc.StatusCode.INVALID_ARGUMENT,
@@ -31,10 +33,11 @@ _CODES = {
 
 
 class Handlers:
-    def __init__(self, engine: Engine, ready: threading.Event) -> None:
+    def __init__(self, engine: Engine, ready: threading.Event, observe: Observer | None = None) -> None:
         self._engine = engine
         self._service = Service(engine)
         self._ready = ready
+        self._observe = observe
 
     def for_grpc(self) -> grpc.GenericRpcHandler:
         # With no serialisers, gRPC hands over plain bytes, which `wire` parses without copying.
@@ -49,7 +52,7 @@ class Handlers:
     def _unary(self, method: str, frame: bytes, context: grpc.ServicerContext) -> bytes:
         with self._answering(method, context):
             request, _ = wire.from_frames(wire.message_types(method)[0], frame, iter(()), 0)
-            return bytes(self._service.call(method, request).SerializeToString())
+            return bytes(self._timed(method, self._service.call, method, request).SerializeToString())
 
     def _exchanges(
         self, method: str, frames: Iterator[bytes], context: grpc.ServicerContext
@@ -59,16 +62,32 @@ class Handlers:
         if not context.add_callback(caller.leave):
             return
         exchanges, kind = Exchanges(self._engine, method, caller), wire.message_types(method)[0]
+        stream_is_open = False
         try:
             with self._answering(method, context):
                 while (frame := next(frames, None)) is not None:
-                    # Nothing is named here, so that an idle call holds no payload.
-                    yield from wire.to_frames(
-                        *exchanges.exchange(*wire.from_frames(kind, frame, frames, _MAX_PAYLOAD_BYTES))
+                    request = wire.from_frames(
+                        kind, frame, frames, limits.PAYLOAD_BYTES, limits.PAYLOAD_PARTS
                     )
-                    del frame
+                    stream_is_open = method == "Write" and not request[0].close
+                    yield from wire.to_frames(*self._timed(method, exchanges.exchange, *request))
+                    del frame, request  # so that an idle call holds no payload
         finally:
             exchanges.close()
+            if stream_is_open and context.code() is None:  # type: ignore[attr-defined]
+                logger.info("lost the writer at %s; it may reconnect and carry on its stream", caller.name)
+
+    def _timed(self, method: str, call: Callable[..., T], *arguments: Any) -> T:
+        if self._observe is None:
+            return call(*arguments)
+        began, outcome = time.perf_counter(), "ok"
+        try:
+            return call(*arguments)
+        except Exception as error:
+            outcome = type(error).__name__ if isinstance(error, ReplayError) else "InternalError"
+            raise
+        finally:
+            self._observe(method, outcome, time.perf_counter() - began)
 
     @contextmanager
     def _answering(self, method: str, context: grpc.ServicerContext) -> Iterator[None]:
@@ -86,6 +105,7 @@ class Handlers:
         except Exception as error:
             logger.exception("%s failed", method)
             failure = ReplayError(f"The server failed with {type(error).__name__}; its log has the details.")
+        logger.debug("%s from %s: %s", method, context.peer(), quoted(failure))
         context.set_trailing_metadata(((wire.ERROR_KEY, type(failure).__name__),))
         context.abort(
             _CODES.get(type(failure), grpc.StatusCode.UNKNOWN), str(failure)[:_MAX_MESSAGE_CHARACTERS]

@@ -1,0 +1,30 @@
+"""Makes glibc give freed memory back.
+
+It keeps an arena for each few threads, and each arena stays as large as it ever was. With a thread
+for every call, a server's resident memory would creep up for hours while what it uses stays level.
+"""
+
+import ctypes
+import functools
+import threading
+import time
+
+_M_ARENA_MAX = -8  # from malloc.h
+_ARENAS = 4  # most allocations are made under the GIL, so more would hardly lessen contention
+_TRIM_SECONDS = 5
+
+
+@functools.cache
+def keep_heap_small() -> None:
+    """For the rest of the process's life. It does nothing with another C library."""
+    libc = ctypes.CDLL(None)
+    if not hasattr(libc, "malloc_trim"):
+        return
+    libc.mallopt(_M_ARENA_MAX, _ARENAS)
+
+    def trim() -> None:
+        while True:
+            time.sleep(_TRIM_SECONDS)
+            libc.malloc_trim(ctypes.c_size_t(0))
+
+    threading.Thread(target=trim, name="replaysvc-trim", daemon=True).start()
