@@ -1,0 +1,112 @@
+"""Programs that fork, spawn or forget to close. The arguments are a function's name and its target."""
+
+import contextlib
+import multiprocessing
+import os
+import sys
+import threading
+
+import replaysvc
+from replaysvc.client import lifetime
+from tests.support.steps import check_windows, make_step, make_steps, write_steps
+from tests.support.waiting import in_background
+
+KEPT = []  # so that only the exit can flush them
+
+
+def forget(table, worker):
+    KEPT.append(table.writer(worker))
+    KEPT[-1].extend(make_steps(worker, 0, 10))
+
+
+def forget_after_main_thread(table, worker):
+    writer = table.writer(worker)
+
+    def write():
+        threading.main_thread().join()
+        writer.extend(make_steps(worker, 0, 10))
+
+    threading.Thread(target=write).start()
+
+
+def run_child(method, target, *arguments):
+    child = multiprocessing.get_context(method).Process(target=target, args=arguments, daemon=True)
+    child.start()
+    child.join(60)
+    assert child.exitcode == 0, (method, child.exitcode)
+
+
+def forget_everywhere(address):
+    table = replaysvc.connect(address, timeout=60).table("train")
+    forget(table, 0)
+    table.writer(1).extend(make_steps(1, 0, 10))  # and dropped at once
+    run_child("fork", forget, table, 2)
+    run_child("spawn", forget, table, 3)
+    run_child("fork", forget_after_main_thread, table, 4)
+    forget_after_main_thread(table, 5)
+    raise SystemExit(3)
+
+
+def forget_in_process(directory):
+    forget(replaysvc.open(directory).create_table("train", 100), 0)
+
+
+def forget_while_server_is_gone(address):
+    lifetime.EXIT_SECONDS = 0.5
+    writer = replaysvc.connect(address, timeout=60).create_table("train", 100).writer()
+    writer.add(make_step(0, 0))
+    writer.flush()
+    print("flushed", flush=True)
+    sys.stdin.read()
+    writer.add(make_step(0, 1))
+
+
+def use_inherited(store, table, writer, batches, worker):
+    with contextlib.suppress(replaysvc.Closed):
+        writer.add(make_step(0, 0))
+        raise AssertionError("two processes share a stream")
+    writer.close()
+    write_steps(table, worker, 10)
+    for batch in (table.sample(32, 32), next(batches)):
+        check_windows(batch)
+        table.update(batch.step_ids, priorities=batch["t"])
+    if worker % 2:
+        store.close()
+
+
+def fork_while_busy(address):
+    """The parent is in the middle of calls at every fork, and must not notice the children."""
+    store, stop = replaysvc.connect(address, timeout=60), threading.Event()
+    table = store.table("train")
+    writer, batches = table.writer(0), table.batches(32, 32)
+
+    def write():
+        while not stop.wait(0.002):
+            writer.add(make_step(0, writer.position))
+
+    def learn():
+        while not stop.is_set():
+            batch = next(batches)
+            table.update(batch.step_ids, priorities=batch["t"])
+            table.sample(1, 1), len(table)
+
+    writer.extend(make_steps(0, 0, 100))
+    check_windows(next(batches))
+    jobs = [in_background(write), in_background(learn)]
+    for worker in range(1, 1 + 6 * int(os.environ.get("FUZZ", "1"))):
+        arguments = store, table, writer, batches, worker
+        if worker % 3:
+            run_child("fork", use_inherited, *arguments)
+        elif child := os.fork():
+            assert os.waitpid(child, 0)[1] == 0
+        else:
+            return use_inherited(*arguments)  # and leave through the interpreter's whole exit
+    stop.set()
+    for job in jobs:
+        job.result(60)
+    writer.close()
+    print(writer.position)
+
+
+if __name__ == "__main__":
+    globals()[sys.argv[1]](sys.argv[2])
