@@ -57,12 +57,11 @@ def table_stats(state: TableState) -> dict[str, Any]:
     caches = state.resources.row_caches(state.meta.id)
     learners, writers = state.learners.waiters(), state.writers.waiters()
     with state.reading():
+        streams = list(contents.streams.values())  # counted afterwards, as there may be a million
         step_bytes = state.meta.schema.step_bytes if state.meta.schema else 0
         stats: dict[str, Any] = {
             "steps": contents.steps,
             "capacity": settings.capacity,
-            "streams": sum(stream.first < stream.next for stream in contents.streams.values()),
-            "writers": sum(stream.writer is not None for stream in contents.streams.values()),
             "chunks": contents.chunk_count,
             "disk_bytes": contents.file_bytes + state.log.size,
             "raw_bytes": contents.chunk_steps * step_bytes,
@@ -93,6 +92,8 @@ def table_stats(state: TableState) -> dict[str, Any]:
             stats["limiter_balance"] = state.limiter.balance
         if contents.reservoir is not None:
             stats |= _reservoir_stats(state)
+    stats["streams"] = sum(stream.first < stream.next for stream in streams)
+    stats["writers"] = sum(stream.writer is not None for stream in streams)
     return stats
 
 

@@ -37,7 +37,6 @@ class WebListener:
             access_log=False,
             proxy_headers=False,
             server_header=False,
-            timeout_graceful_shutdown=5,
             **_tls_options(access.tls),
         )
         config.load()  # here, so that a failure is raised and not lost with the thread
@@ -50,9 +49,10 @@ class WebListener:
         self._thread.start()
 
     def stop(self) -> None:
-        # Forced, or it would wait for browsers that keep a connection and have stopped reading.
-        self._server.should_exit = self._server.force_exit = True
         self.activity.stop()
+        self._server.should_exit = True
+        self._thread.join(2)
+        self._server.force_exit = True  # for a browser that keeps its connection and has stopped reading
         self._thread.join(10)
 
 
