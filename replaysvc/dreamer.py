@@ -234,8 +234,8 @@ class Replay:
         """
         self._check_open()
         path = _as_path(directory) or self._path
-        if path and (chunks := list(Path(path).glob("*-*-*-*.npz"))):
-            patiently(lambda: self._import(path, len(chunks)))
+        if path:
+            patiently(lambda: self._import(path))
         patiently(self._windows.refresh)
         if isinstance(data, Mapping) and data.get("items") and not len(self):
             warnings.warn(
@@ -245,11 +245,14 @@ class Replay:
                 stacklevel=2,
             )
 
-    def _import(self, path: str, chunks: int) -> None:
-        from replaysvc.transfer import import_data
+    def _import(self, path: str) -> None:
+        if files := list(Path(path).glob("*.npz")):
+            from replaysvc.transfer import import_data
+            from replaysvc.transfer.dreamer import has_chunks
 
-        with self._windows.importing(streams=chunks):
-            import_data(path, self.table, format="dreamer")
+            if has_chunks(path):
+                with self._windows.importing(streams=len(files)):
+                    import_data(path, self.table, format="dreamer")
 
     def _check_open(self) -> None:
         if not self._leave.alive and threading.main_thread().is_alive():

@@ -6,6 +6,7 @@ import pytest
 import replaysvc
 from replaysvc import InvalidRequest, Prioritized, SchemaError, StorageError, TableNotFound, Unavailable
 from replaysvc.client import updater
+from replaysvc.client.update import Update
 from tests.support.steps import assert_steps, check_windows, make_steps
 from tests.support.waiting import in_background, wait_until
 
@@ -303,3 +304,27 @@ def test_context_keys_are_read_for_the_context_only(store, mutable):
     assert not second["dyn/deter"].any()
     with pytest.raises(SchemaError, match="no field 'dyn/nothing'"):
         table.sample(1, 1, 1, 1, context_keys=["dyn/nothing"])
+
+
+def test_an_update_of_a_field_that_is_no_longer_mutable_does_not_cost_later_ones(server):
+    with replaysvc.connect(server.address, timeout=60) as store:
+        table = filled(store)
+        ids = read_all(table).step_ids
+        table.update(ids, {"dyn/deter": noise(0, 100)})
+        table.stats()
+        table.configure(mutable=["dyn/count"])
+        server.kill()
+        server.start()  # so the client sends the first update again, and that is refused
+        table.update(ids, {"dyn/count": np.full(100, -1)})
+        table.flush()
+        assert (read_all(table)["dyn/count"] == -1).all()
+
+
+def test_a_retired_updater_makes_its_updates_durable_and_ends(store):
+    table = filled(store)
+    ids = read_all(table).step_ids
+    sender = updater.Updater(table._link.transport, "t")
+    sender.submit(Update(ids, None, np.ones(100)).pack("t"))
+    sender.retire()
+    wait_until(lambda: sender.stopped)
+    assert table.stats()["updated"] == 100 and not sender._unfinished

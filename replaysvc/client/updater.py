@@ -1,10 +1,11 @@
 """Sends a learner's write-back while it goes on learning."""
 
 import contextlib
+import os
 from collections import deque
 from collections.abc import Iterator
 
-from replaysvc.client.sender import Sender, renewed
+from replaysvc.client.sender import Sender, logger, renewed
 from replaysvc.client.transport import Transport
 from replaysvc.client.update import Packed
 from replaysvc.errors import (
@@ -40,6 +41,7 @@ class Updater(Sender):
         self._forgotten_ticket = 0  # the latest that was let go before it was durable
         self._refusal: ReplayError | None = None
         self._unconfirmed = False
+        self._retired = False
         self._thread.start()
 
     def _raise_refusal(self) -> None:
@@ -63,6 +65,9 @@ class Updater(Sender):
         self._changed.notify_all()
         return self._submitted
 
+    def _enqueue_sync(self) -> int:
+        return self._enqueue(Packed(pb.UpdateRequest(table=self._table, sync=True), []))
+
     def wait_until_applied(self, patience: float) -> None:
         """So that a sample sees earlier updates. A full disk delays those, but must not stop sampling."""
         with self.lock:
@@ -80,7 +85,7 @@ class Updater(Sender):
     def flush(self, timeout: float) -> None:
         with self.lock:
             self._raise_refusal()
-            number = self._enqueue(Packed(pb.UpdateRequest(table=self._table, sync=True), []))
+            number = self._enqueue_sync()
             self._wait(lambda: self._applied >= number, timeout, "become durable")
             self._raise_refusal()
             if self._unconfirmed:
@@ -91,17 +96,38 @@ class Updater(Sender):
                     "Later updates are durable."
                 )
 
+    @property
+    def _unfinished(self) -> bool:
+        return bool(self._queue or self._retained or self._forgotten_ticket or self._refusal)
+
     def finish(self, timeout: float) -> None:
-        if self._queue or self._retained or self._forgotten_ticket or self._refusal:
-            self.flush(timeout)
+        with self.lock:
+            if self._retired:
+                self._wait(lambda: self.stopped, timeout, "become durable")
+            elif self._unfinished:
+                self.flush(timeout)
         self.stop()
+
+    def retire(self) -> None:
+        """Nobody holds its table any more: make the updates durable in the background, and end."""
+        if os.getpid() == self.pid:
+            with self.lock:
+                if self._unfinished:
+                    self._enqueue_sync()
+                self._retired = True
+                self._changed.notify_all()
 
     def _send_some(self) -> None:
         with self.lock:
             while not self._queue:
+                if self._retired:
+                    if self._refusal:
+                        logger.warning("%s was refused: %s", self._label, self._refusal)
+                    self.stop()
                 if self.stopped:
                     return
-                self._changed.wait()
+                # Not for good: the collector may call `retire` on this very thread, just before the wait.
+                self._changed.wait(60)
             packed = self._queue[0]
         try:
             if self._call is None:
