@@ -68,15 +68,19 @@ class Log:
 
     def check(self) -> None:
         """Raise Damage, once, if the file was deleted or cut while in use. The log is then broken."""
-        with self._sync_lock:
-            try:
-                if not self.broken:
-                    self._directory.check_size(NAME, self.size)
-            except Damage as damage:
-                with self._mutex:
-                    self._directory.condemn([NAME], keep_original=True)
-                    self.invalidate(OSError(errno.EIO, str(damage)))
-                raise
+        # Queueing here would break up a group commit, and whoever is syncing has just checked.
+        if not self._sync_lock.acquire(blocking=False):
+            return
+        try:
+            if not self.broken:
+                self._directory.check_size(NAME, self.size)
+        except Damage as damage:
+            with self._mutex:
+                self._directory.condemn([NAME], keep_original=True)
+                self.invalidate(OSError(errno.EIO, str(damage)))
+            raise
+        finally:
+            self._sync_lock.release()
 
     def _usable_file(self) -> File:
         if self._file is None:
