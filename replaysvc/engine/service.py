@@ -15,12 +15,12 @@ from replaysvc.engine.ingest import StreamWriter
 from replaysvc.engine.measure import measure
 from replaysvc.engine.picking import DrawRequest, Picked, Plan
 from replaysvc.engine.restore import Restore
-from replaysvc.engine.sampler import Served, WindowRequest
 from replaysvc.engine.stats import list_streams, table_stats
 from replaysvc.engine.store import Engine
 from replaysvc.engine.table import EngineTable
 from replaysvc.engine.transitions import TransitionRequest
 from replaysvc.engine.waiting import Caller
+from replaysvc.engine.window_request import Served, WindowRequest
 from replaysvc.errors import InvalidRequest, ReplayError, TableNotFound, quoted
 from replaysvc.sampling.windows import Shape
 from replaysvc.settings import TableSettings, parse_json
