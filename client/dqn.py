@@ -1,6 +1,6 @@
 """Prioritized n-step double DQN on CartPole, with actor processes that feed a running server.
 
-A rate limit ties the learner to the actors, so it learns the same however fast either side runs.
+A rate limit holds the updates per step fixed, however fast either side runs.
 """
 
 import copy
