@@ -72,7 +72,7 @@ class EngineTable:
                     self._change_reservoir(before, after)
                 state.evict()
         for name, old, new in before.changes_to(after):
-            logger.warning("%s: %s changed from %s to %s", state.label, name, quoted(old), quoted(new))
+            logger.info("%s: %s changed from %s to %s", state.label, name, quoted(old), quoted(new))
         state.resources.drop_row_caches(state.meta.id)
         state.learners.signal.notify()
         state.writers.signal.notify()

@@ -12,10 +12,10 @@ from prometheus_client import generate_latest
 
 import replaysvc
 from replaysvc.engine.picking import DrawRequest
-from replaysvc.engine.sampler import WindowRequest
 from replaysvc.engine.stats import table_stats
 from replaysvc.engine.store import Engine
 from replaysvc.engine.waiting import Caller
+from replaysvc.engine.window_request import WindowRequest
 from replaysvc.server.web import episodes, spreads, window
 from replaysvc.server.web.activity import Activity
 from replaysvc.server.web.metrics import Metrics
