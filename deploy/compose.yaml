@@ -18,6 +18,7 @@ x-example: &example
   environment:
     <<: *environment
     GRPC_DNS_RESOLVER: native  # gRPC's own resolver does not find services under Podman
+  stop_grace_period: 20s  # an actor's last flush may take 10
   depends_on:
     server: {condition: service_healthy}
 
