@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import sys
 import tracemalloc
 
 import numpy as np
@@ -9,8 +10,10 @@ import pytest
 
 import replaysvc
 from replaysvc import InvalidRequest, SchemaError, SettingsError, limits
+from tests.support.server import ServerProcess
 from tests.support.steps import write_steps
 from tests.support.usage import MiB
+from tests.support.waiting import wait_until
 
 
 def nested(depth):
@@ -93,6 +96,26 @@ def test_tables_and_streams_are_counted(tmp_path, monkeypatch):
             store.create_table("more", 10)
         with pytest.raises(InvalidRequest, match="1 streams; the limit is 1"):
             table.writer()
+
+
+def test_calls_beyond_the_limit_are_refused_until_one_ends(tmp_path):
+    program = "import sys; from replaysvc import cli, limits; limits.OPEN_CALLS = 3; cli.main(sys.argv[4:])"
+    with (
+        ServerProcess(tmp_path / "data", prefix=[sys.executable, "-c", program]) as server,
+        replaysvc.connect(server.address, timeout=60) as store,
+        replaysvc.connect(server.address, timeout=0) as impatient,
+    ):
+        table = store.create_table("train", 10)
+        writers = [table.writer(worker) for worker in range(3)]
+
+        def is_refused():
+            with pytest.raises(replaysvc.Unavailable) as refusal:
+                impatient.tables()
+            return "open calls, which is its limit" in str(refusal.value)
+
+        wait_until(is_refused)  # its first try may end before it has connected
+        writers.pop().close()
+        assert store.tables() == ["train"]
 
 
 def test_names_never_become_paths_or_log_markup(tmp_path, caplog):
