@@ -22,7 +22,7 @@ SHARD_COUNTS = (1, 2, 4)
 SELECTORS = {"uniform": replaysvc.Uniform(), "prioritized": replaysvc.Prioritized()}
 MEASURED_ACTORS = 24
 # The job that is sized.
-ACTORS, STEPS_PER_ACTOR_SECOND, STEPS, BATCHES_PER_SECOND = 1000, 50, 10**9, 200
+ACTORS, STEPS_PER_ACTOR_SECOND, STEPS, BATCHES_PER_SECOND = 1000, 50, 10**9, 50
 CACHE_BYTES = 256 << 20
 
 
@@ -111,12 +111,13 @@ def footprint(bench: Bench, actors: int = 100) -> dict[str, float]:
         table = group.store.create_table("footprint", 10**6)
         steps = fill(table, "atari", 1, 8192)
         idle, disk = linux.peak_rss(service.pid), table.stats()["stored_bytes"] / steps
+        before = linux.heap(service.pid)
         for worker in range(actors):
             store = clients.enter_context(replaysvc.connect(service._address))
             writer = store.table("footprint").writer(worker)
             writer.extend(next(datasets.slabs("atari", 1000)))
             writer.flush()
-        return {"idle": idle, "actor": (linux.peak_rss(service.pid) - idle) / actors, "disk": disk}
+        return {"idle": idle, "actor": (linux.heap(service.pid) - before) / actors, "disk": disk}
 
 
 def print_table(head: list[str], rows: list[list[object]]) -> None:

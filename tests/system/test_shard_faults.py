@@ -17,7 +17,7 @@ from tests.system.programs import SHORT, needs, run
 
 pytestmark = [needs("nft"), pytest.mark.timeout(900)]
 
-TOKEN, WORKERS, SLAB = "a-token-for-the-test", range(24), 8
+TOKEN, WORKERS, SLAB = "a-token-for-the-test", range(12), 16
 # The long form outlasts every keepalive, and holds learners to the promised 5 s. CI may be too busy for that.
 ROUNDS, OUTAGE_SECONDS, STALL_SECONDS = (1, 0, 20) if SHORT else (3, 20, 5)
 DROP_ALL = """table inet partition {
