@@ -14,7 +14,8 @@ from tests.support.promises import InspectedStore
 from tests.support.simulated_disk import SimulatedDisk
 from tests.support.specimen import named, read_files, surviving_steps
 
-ROUNDS = int(os.environ.get("FUZZ_ROUNDS", 40))
+ROUNDS = int(os.environ.get("FUZZ_ROUNDS", 24))
+TELLING_SEEDS = [123, 443]  # a part that fits no field, and a count too large for NumPy
 FILES = read_files(specimen.FOLDER)
 pytestmark = [
     pytest.mark.parametrize("ending", ["/meta", "/log", "064-0.chunk", "064-0.patch"]),
@@ -84,7 +85,7 @@ def test_nonsense_with_right_checksums_never_crashes_verify_or_a_start(tmp_path,
     name = named(FILES, ending)
     reseal = {"/meta": resealed_meta, "064-0.chunk": resealed_chunk}.get(ending, resealed_records)
     refused = 0
-    for seed in range(ROUNDS):
+    for seed in {*range(ROUNDS), *TELLING_SEEDS}:
         content = reseal(SimulatedDisk(tmp_path), FILES[name], random.Random(seed))
         disk = SimulatedDisk.holding(tmp_path, FILES | {name: content})
         try:

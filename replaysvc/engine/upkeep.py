@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from replaysvc import tokens
+from replaysvc.codec import BadPart
 from replaysvc.engine.snapshot import snapshot
 from replaysvc.engine.state import TableState, logger
 from replaysvc.storage import chunk_file, journal
@@ -197,7 +198,10 @@ class Upkeep:
             if chunk.dropped or not isinstance(body := chunk.body, OpenBlocks):
                 return
             settings, schema = state.meta.settings, state.schema
-            blocks = merge(body.blocks, schema, settings.grid(schema), settings.mutable_columns(schema))
+            blocks: Sequence[Block] = body.blocks
+            # Merging only saves space, so a part that it cannot decode must not stop the table.
+            with contextlib.suppress(BadPart):
+                blocks = merge(blocks, schema, settings.grid(schema), settings.mutable_columns(schema))
 
             def adopt(file: ChunkFile) -> list[str]:
                 chunk.body = file

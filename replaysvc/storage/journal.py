@@ -193,6 +193,6 @@ def replay(directory: Directory) -> Replayed:
             replayed.apply(*record)
         except Damage as damage:
             replayed.damage = damage
-        except (ValueError, TypeError, AttributeError, LookupError, struct.error) as error:
+        except (ValueError, TypeError, AttributeError, LookupError, OverflowError, struct.error) as error:
             replayed.damage = Damage(log.NAME, f"has a malformed record ({error})")
     return replayed

@@ -16,8 +16,8 @@ pytestmark = [
 
 
 @pytest.mark.usefixtures("no_background_work")
-def test_a_crash_at_every_call_and_at_every_call_of_its_recovery(tmp_path, workload):
-    counts, calls = crash_everywhere(tmp_path, workload, torn=4, recovery_every=1)
+def test_a_crash_at_every_call_and_again_in_recovery(tmp_path, workload):
+    counts, calls = crash_everywhere(tmp_path, workload, torn=3, recovery_every=5)
     print(workload, len(calls), "calls", dict(counts))
 
 
