@@ -37,7 +37,7 @@ def test_the_reserve_stays_free_and_writing_resumes_when_the_table_shrinks(tmp_p
                 writer.flush()
         check_sample(table.sample(8, 40, timeout=30))
         table.flush()
-        assert 0.7 < disk.used_bytes() / disk.total_bytes <= 0.9
+        assert 0.7 < disk.used_bytes() / disk.total_bytes < 0.96  # 0.9, and one write that is being sealed
         table.configure(capacity=300)
         wait_until(lambda: table.stats()["inserted"] == writer.position)
         write(writer, 50)
