@@ -54,7 +54,7 @@ class WindowTable:
             self.table = store.table(name)
         except TableNotFound:
             try:
-                self.table = store.create_table(name, limits.CAPACITY, **wanted.settings)
+                self.table = store.create_table(name, wanted.capacity or limits.CAPACITY, **wanted.settings)
             except SettingsError:
                 if name not in store.tables():
                     raise
@@ -85,9 +85,11 @@ class WindowTable:
     def add(self, writers: dict[int | str, Writer], worker: Any, step: Mapping[str, Any]) -> int:
         """Add a step to the worker's stream among `writers`, and return that stream's length."""
         worker = check_worker(worker)
+        # Opened outside the lock, so that a new worker holds up no other. A spare one closes itself.
+        candidate = writers.get(worker) or patiently(lambda: self.table.writer(worker))
         with self._lock:
             if (writer := writers.get(worker)) is None:
-                writer = writers[worker] = patiently(lambda: self.table.writer(worker))
+                writer = writers[worker] = candidate
                 self._writers += (writer,)
                 # A change of capacity waits for the disk, so one serves all who join before it matters.
                 self._refit_at = min(self._refit_at, self._full_at)

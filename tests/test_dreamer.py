@@ -94,6 +94,7 @@ def test_capacity_and_len_count_windows(make, length, workers, capacity):
 def test_a_worker_that_joins_a_full_replay_costs_no_window(make):
     replay = make(5, 10)
     fill(replay, 30)
+    replay.sample(1)  # by now the table has them all, and is full
     for t in range(4):
         fill(replay, 1, [1], start=t)
         replay.sample(1)

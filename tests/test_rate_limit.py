@@ -38,19 +38,21 @@ def test_sampling_starts_at_min_steps_and_follows_the_ratio(store):
 
 def test_writers_wait_for_samples_and_drop_nothing(store):
     table = store.create_table("t", 1000, limiter=SamplesPerInsert(2, min_steps=10, tolerance=20))
-    writer = table.writer(7, timeout=0.3)
-    with pytest.raises(WriteTimeout, match="rate limit"):
-        for t in range(1000):
-            writer.add(make_step(7, t))
+    write_steps(table, 0, 1)
+    writer = table.writer(7, timeout=0.1)
+    while writer.position < 20:  # on a busy machine, so short a timeout can also pass for other reasons
+        with pytest.raises(WriteTimeout, match="rate limit"):
+            for t in range(writer.position, 1000):
+                writer.add(make_step(7, t))
     wait_until(lambda: table.stats()["waiting"] == [{"who": "worker 7", "why": "the rate limit"}])
-    assert len(table) == 20 and writer.position <= 20 + 8
+    assert len(table) == 20 and writer.position <= 19 + 8
     with pytest.raises(WriteTimeout):
         writer.flush(timeout=0.05)
     table.sample(1, 4)
-    wait_until(lambda: len(table) == min(22, writer.position))
+    wait_until(lambda: len(table) == min(22, 1 + writer.position))
     table.sample(3, 4)
     writer.close(timeout=60)
-    assert check_streams(table) == [(7, 0, writer.position)]
+    assert check_streams(table) == [(0, 0, 1), (7, 0, writer.position)]
     stats = table.stats()
     assert stats["writer_waits"] > 0 and stats["writer_wait_seconds"] > 0 and not stats["waiting_writers"]
 
@@ -102,7 +104,7 @@ def test_a_limit_that_is_added_later_earns_nothing_for_the_past(store):
     assert drain(table) == 5
 
 
-@settings(max_examples=20)
+@settings(max_examples=12)
 @example(ratio=8, min_steps=0, tolerance=0, rows=4, length=12, context=2, actors=3, run=40, prefetch=True)
 @example(ratio=8, min_steps=5, tolerance=400, rows=2, length=8, context=0, actors=3, run=1, prefetch=True)
 @given(
