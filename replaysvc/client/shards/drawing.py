@@ -18,6 +18,7 @@ from replaysvc.v1 import replay_pb2 as pb
 _FIRST_WAIT_SECONDS = 0.002
 _LONGEST_WAIT_SECONDS = 0.1
 _RACES = 20
+_REUSE_SECONDS = 0.05
 
 
 class _Short(Exception):
@@ -32,6 +33,9 @@ class DrawCall(GroupCall):
         self._method = method
         self._windows = method == "Sample"
         self._rng = np.random.default_rng()
+        self._prefetching = False  # requests have come without waiting for replies
+        self._measures: dict[Shard, pb.Measures] = {}
+        self._reusable_until: float = 0
 
     def receive(self) -> Reply:
         request, _ = self._requests.popleft()
@@ -43,10 +47,11 @@ class DrawCall(GroupCall):
             asking.frame_stack = request.frame_stack
         wait, races = _FIRST_WAIT_SECONDS, 0
         while True:
-            measures = self._measure(asking)
+            measures = self._recent_measures(request.draw) or self._measure_anew(asking)
             try:
                 return self._draw(request, measures)
             except _Short as short:
+                self._reusable_until = 0
                 if time.monotonic() >= deadline:
                     raise NotEnoughData(str(short)) from None
                 asking.needs_steps = -(-short.steps // len(measures))
@@ -56,8 +61,24 @@ class DrawCall(GroupCall):
                 races += 1
                 if races == _RACES:
                     raise
-                asking.needs_steps = 0
+                asking.needs_steps = self._reusable_until = 0
                 time.sleep(0.005 * races)
+
+    def _measure_anew(self, asking: pb.MeasureRequest) -> dict[Shard, pb.Measures]:
+        self._measures = self._measure(asking)
+        settings = parse_settings(next(iter(self._measures.values())).info.settings)
+        exact = settings.limiter or settings.online
+        self._reusable_until = 0 if exact else time.monotonic() + _REUSE_SECONDS
+        return self._measures
+
+    def _recent_measures(self, draw: pb.Draw) -> dict[Shard, pb.Measures] | None:
+        """A batch that is drawn ahead is a little stale anyway, so it can skip the first round.
+
+        Its probabilities stay true, since they follow from the shares that were used.
+        """
+        self._prefetching |= bool(self._requests)
+        fresh = time.monotonic() < self._reusable_until and not any(shard.down for shard in self._measures)
+        return self._measures if self._prefetching and fresh and not draw.seed else None
 
     def _draw(self, request: Any, by_shard: dict[Shard, pb.Measures]) -> Reply:
         draw, measures = request.draw, list(by_shard.values())

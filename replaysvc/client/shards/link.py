@@ -42,7 +42,8 @@ class ShardedLink(Link):
                     updater.wait_until_applied(_GLANCE_SECONDS)
                     break
                 except Unavailable:
-                    shard.check()
+                    if not shard.down:
+                        shard.check()
 
     def flush(self, timeout: float) -> None:
         for _, updater in self._own_updaters():

@@ -17,6 +17,13 @@ _PING_EVERY_SECONDS = 0.5
 _PING_SECONDS = 2.5
 
 
+class _Asking:
+    """A call with one reply, which its own deadline ends."""
+
+    def close(self) -> None:
+        pass
+
+
 class _WatchedCall(Call):
     def __init__(self, shard: "Shard", call: Call) -> None:
         self._shard = shard
@@ -45,36 +52,42 @@ class Shard(Transport):
         self.down = False
         self._remote = remote
         self._lock = threading.Lock()
-        self._awaited: dict[Call, float] = {}  # since when
+        self._awaited: dict[Call | _Asking, float] = {}  # since when
         self._last_wait = 0.0
         self._watching = False
+        self._ping_lock = threading.Lock()
+        self._pings = 0
 
     def start(self, method: str) -> Call:
         return _WatchedCall(self, self._remote.start(method))
 
     def ask(self, method: str, request: Any, timeout: float | None = None) -> Any:
-        began = time.monotonic()
+        asking = _Asking()
+        self.begin_wait(asking)
         try:
             reply = self._remote.ask_once(method, request, _PING_SECONDS)
-        except Unavailable as error:
-            if time.monotonic() - began >= _PING_SECONDS and method in ("DescribeTable", "ListTables"):
-                self._set_down(error)  # these are as light as a ping
-                raise
-            if not self.check():
+        except Unavailable:
+            if self.down or not self.check():
                 raise
             reply = self._remote.ask(method, request, timeout)  # it is only slow
+        finally:
+            self.end_wait(asking)
         self._set_down(None)
         return reply
 
     def check(self) -> bool:
-        """Ping now, and return whether it is up."""
-        try:
-            self._remote.ask_once("ListTables", pb.Empty(), _PING_SECONDS)
-        except Unavailable as error:
-            self._set_down(error)
-            return False
-        self._set_down(None)
-        return True
+        """Ping, and return whether it is up. A ping that is under way counts, so the waits do not add up."""
+        pings = self._pings
+        with self._ping_lock:
+            if self._pings == pings:
+                try:
+                    self._remote.ask_once("ListTables", pb.Empty(), _PING_SECONDS)
+                except Unavailable as error:
+                    self._set_down(error)
+                else:
+                    self._set_down(None)
+                self._pings += 1
+            return not self.down
 
     def _set_down(self, error: Unavailable | None) -> None:
         with self._lock:
@@ -89,12 +102,12 @@ class Shard(Transport):
         for call in interrupted:
             call.close()
 
-    def begin_wait(self, call: Call) -> None:
+    def begin_wait(self, call: Call | _Asking) -> None:
         with self._lock:
             self._last_wait = self._awaited[call] = time.monotonic()
             self._watch()
 
-    def end_wait(self, call: Call) -> None:
+    def end_wait(self, call: Call | _Asking) -> None:
         with self._lock:
             del self._awaited[call]
 
