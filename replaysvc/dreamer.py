@@ -89,11 +89,11 @@ class Replay:
             raise SettingsError(f"address must be that of one server, not {quoted(address)}.")
 
         path = self._path = _as_path(directory)
-        scratch = None
         if address is not None:
+            scratch = None
             if table is None and path is None:
                 table = scratch = f"temporary-{uuid.uuid4().hex}"
-            home = Home(replaysvc.connect(address, token=token, tls=tls))
+            home = Home.on_server(lambda: replaysvc.connect(address, token=token, tls=tls), scratch)
         elif path is None:
             home = Home.temporary()
         elif "://" in path:
@@ -102,7 +102,7 @@ class Replay:
             home = Home.in_directory(path)
         if table is None:
             table = _table_name(path) if address and path else _OWN_TABLE
-        self._leave = weakref.finalize(self, home.leave, scratch)
+        self._leave = weakref.finalize(self, home.leave)
         try:
             self._windows = home.table(table, wanted)
         except BaseException:

@@ -193,25 +193,32 @@ class Home:
         directory = tempfile.mkdtemp(prefix="replaysvc-")
         return cls(replaysvc.open(directory), lambda: shutil.rmtree(directory, ignore_errors=True))
 
+    @classmethod
+    def on_server(cls, connect: Callable[[], Store], temporary_table: str | None) -> "Home":
+        def clean_up() -> None:
+            # Once the store is closed, or its writers would warn that their table is gone.
+            if temporary_table:
+                with contextlib.suppress(ReplayError), connect() as store:
+                    store.delete_table(temporary_table)
+
+        return cls(connect(), clean_up)
+
     def table(self, name: str, wanted: Wanted) -> WindowTable:
         table = self._tables.get(name) or self._tables.setdefault(name, WindowTable(self.store, name, wanted))
         table.want(wanted)
         return table
 
-    def leave(self, scratch_table: str | None = None) -> None:
+    def leave(self) -> None:
         if os.getpid() != self._pid:
             return
         if threading.current_thread().name.startswith("replaysvc"):
             # The collector ran on a thread that closing the store would wait for.
-            threading.Thread(target=self.leave, args=(scratch_table,)).start()
+            threading.Thread(target=self.leave).start()
             return
         with self._lock:
             self._users -= 1
             if self._users:
                 return
-            if scratch_table:
-                with contextlib.suppress(ReplayError):
-                    self.store.delete_table(scratch_table)
             try:
                 self.store.close()
             finally:

@@ -351,12 +351,14 @@ def test_load_takes_in_npz_chunks_once(make, tmp_path):
     assert stored(replay) == [(7, 124, 200)]
 
 
-def test_a_process_that_never_closes_it_ends_quietly_with_its_steps_saved(tmp_path):
+def test_a_process_that_never_closes_it_ends_quietly_with_its_steps_saved(tmp_path, shared_server):
     script = f"""
 import atexit, sys, threading, time
 atexit.register(time.sleep, 0.2)  # runs last, and gives the thread time to fail
 from replaysvc.dreamer import Replay
 replay = Replay(100, directory={str(tmp_path)!r})
+temporary = Replay(1, address={shared_server.address!r})
+temporary.add({{"t": 0}})
 threading.Thread(target=replay.sample, args=(1,), daemon=True).start()
 for t in range(10):
     replay.add({{"t": t}})
@@ -366,3 +368,5 @@ assert not {{"jax", "embodied", "elements"}} & set(sys.modules)
     assert (result.returncode, result.stderr) == (0, "")
     with Replay(1, directory=tmp_path) as replay:
         assert len(replay) == 10
+    with replaysvc.connect(shared_server.address, timeout=60) as store:
+        assert not store.tables()
