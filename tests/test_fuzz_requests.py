@@ -7,6 +7,7 @@ import os
 import random
 
 import numpy as np
+import pytest
 import zstandard
 
 import replaysvc
@@ -18,6 +19,7 @@ from tests.support.raw import METHODS, RawClient, decode_run, open_channel, open
 from tests.support.steps import check_streams, make_step
 
 SCALE = int(os.environ.get("FUZZ", "1"))
+pytestmark = pytest.mark.timeout(300 * SCALE)
 INTEGERS = [0, 1, 2, 3, 7, 31, 32, 33, 255, 4096, 2**24, 2**31, 2**32 - 1, 2**37 - 1, 2**37, 2**63, 2**64 - 1]
 FLOATS = [0.0, -1.0, 0.5, 1.0, 17.0, 1e308, float("inf"), float("nan")]
 WORDS = [

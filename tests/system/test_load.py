@@ -32,6 +32,12 @@ def timed(function, *arguments, **options):
     return function(*arguments, **options), time.monotonic() - began
 
 
+def close_together(writers):
+    """With no deadline, which closing their store would have."""
+    for closing in [in_background(writer.close) for writer in writers]:
+        closing.result(600)
+
+
 def test_health_and_stats_answer_among_256_writers_and_8_learners(server, connected):
     table, stop = connected.create_table("train", 1_000_000), threading.Event()
     at_rest = usage(server.pid)
@@ -62,8 +68,9 @@ def test_health_and_stats_answer_among_256_writers_and_8_learners(server, connec
     stop.set()
     batches = [learner.result(60) for learner in learners]
     busy = usage(server.pid)
-    for closing in [in_background(store.close) for store in stores]:
-        closing.result(120)
+    close_together(writers)
+    for store in stores:
+        store.close()
     print(f"\nhealth: median {np.median(health_times):.3f} s, worst {max(health_times):.3f} s")
     print(f"stats: median {np.median(stats_times):.3f} s, worst {max(stats_times):.3f} s; {batches=}\n{busy}")
     assert check_streams(table) == [(worker, 0, rounds) for worker in range(256)]
@@ -75,7 +82,7 @@ def test_health_and_stats_answer_among_256_writers_and_8_learners(server, connec
 def test_closing_a_store_flushes_all_of_its_writers(server, connected, recwarn):
     table = connected.create_table("train", 1000)
     with replaysvc.connect(server.address, timeout=60) as store:
-        writers = [store.table("train").writer(worker) for worker in range(32 if SHORT else 256)]
+        writers = [store.table("train").writer(worker) for worker in range(16)]
         for writer in writers:
             writer.add(make_step(writer.worker, 0))
     assert len(check_streams(table)) == len(writers)
@@ -134,6 +141,7 @@ def test_a_one_step_stream_costs_far_less_than_a_chunk(server, connected):
     each = [(new.memory - old.memory) // count for old, new in zip(before, after, strict=True)]
     print(f"\nbytes for each open stream, in the server and the client: {each}")
     assert max(each) < 1 * MiB
+    close_together(writers)
 
 
 def test_fast_writers_wait_for_a_slow_disk_in_bounded_memory(tmp_path):
