@@ -1,13 +1,13 @@
 """What both ends do with the proto's messages: frame payloads, and convert fields and workers."""
 
 import functools
-import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from google.protobuf.message import DecodeError
 
 from replaysvc import limits
+from replaysvc.checksum import crc32
 from replaysvc.codec import Bytes
 from replaysvc.errors import InvalidRequest, SchemaError
 from replaysvc.schema import Schema, Spec, check_specs
@@ -51,7 +51,7 @@ def to_frames(message: Any, payload: Sequence[Bytes]) -> Iterator[bytes]:
     for pieces, size in _split(payload):
         checksum = 0
         for piece in pieces:
-            checksum = zlib.crc32(piece, checksum)
+            checksum = crc32(piece, checksum)
         message.checksum = checksum
         yield b"".join((_DATA_TAG, _varint(size), *pieces, message.SerializeToString()))
         message = type(message)()
@@ -133,7 +133,7 @@ def _parse(kind: Any, frame: bytes) -> tuple[Any, memoryview]:
         raise InvalidRequest(f"The message is not a valid {kind.__name__}.") from None
     if hasattr(message, "checksum"):
         data = memoryview(message.data) or data
-        if message.HasField("checksum") and zlib.crc32(data) != message.checksum:
+        if message.HasField("checksum") and crc32(data) != message.checksum:
             raise Garbled("A payload's checksum does not match: it was changed on its way.")
     return message, data
 

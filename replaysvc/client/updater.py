@@ -21,6 +21,7 @@ from replaysvc.v1 import replay_pb2 as pb
 
 _QUEUED_BYTES = 128 << 20
 _RETAINED_BYTES = 64 << 20
+_RETAINED_REQUESTS = 512
 
 
 class Updater(Sender):
@@ -177,6 +178,9 @@ class Updater(Sender):
         if packed.payload:
             self._retained.append((reply.ticket, packed))
             self._retained_bytes += packed.size
+            # After a crash each is sent again, and samples wait for that.
+            if len(self._retained) % _RETAINED_REQUESTS == 0:
+                self._enqueue_sync()
         while self._retained and (
             self._retained[0][0] <= reply.durable or self._retained_bytes > _RETAINED_BYTES
         ):

@@ -245,7 +245,7 @@ class Exchanges:
             table.patching.flush()
             table.upkeep.try_pass(settle=True)
         return pb.UpdateReply(
-            epoch=table.state.epoch, ticket=ticket, durable=table.patching.durable_ticket
+            epoch=table.state.epoch, ticket=ticket, durable=table.updates.durable_ticket
         ), ()
 
     def _next_of_backup(self, request: pb.TableRequest, payload: Sequence[Bytes]) -> Reply:

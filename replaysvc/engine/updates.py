@@ -1,5 +1,6 @@
 """Applies a learner's write-back: new priorities and new values of mutable fields."""
 
+from collections import deque
 from collections.abc import Sequence
 
 import numpy as np
@@ -23,6 +24,8 @@ class Updates:
         self._state = state
         self._upkeep = upkeep
         self._patching = patching
+        self._only_logged: deque[tuple[int, int]] = deque()  # (place in the log, ticket), under the mutex
+        self._logged_ticket = 0
 
     def apply(
         self,
@@ -57,7 +60,17 @@ class Updates:
             state.counters.updated += applied
             state.counters.updates_skipped += max(sum(lengths), count) - applied
             state.counters.update_ticket += bool(count or parts)
+            if (count or parts) and not state.unsynced_patches:
+                self._only_logged.append((state.log.appended, state.counters.update_ticket))
             return state.counters.update_ticket
+
+    @property
+    def durable_ticket(self) -> int:
+        """Priorities need only the log, which is synced far more often than patches are."""
+        with self._state.mutex:
+            while self._only_logged and self._only_logged[0][0] <= self._state.log.synced:
+                self._logged_ticket = self._only_logged.popleft()[1]
+            return max(self._logged_ticket, self._patching.durable_ticket)
 
     def _resolve(self, ids: Bytes) -> tuple[Array, Array, Array]:
         """Streams and positions, and which of the ids name a stream of this table."""

@@ -41,6 +41,7 @@ class Upkeep:
         self._failure: OSError | None = None
         self._last_sync = self._last_sweep = time.monotonic()
         self._stopping = False
+        self._settling_passes = 0
         self._thread = threading.Thread(target=self._run, name="replaysvc-upkeep", daemon=True)
 
     def start(self) -> None:
@@ -72,9 +73,12 @@ class Upkeep:
 
     def try_pass(self, *, settle: bool = False) -> None:
         """Whatever fails stays in memory and in the log, and is tried again."""
+        settled = self._settling_passes
         with self._pass_lock:
-            if self._stopping:
+            # Flushes that queue up here share a pass, provided that it began after they came.
+            if self._stopping or self._settling_passes > settled:
                 return
+            self._settling_passes += settle
             try:
                 self._pass(settle)
             except OSError as error:

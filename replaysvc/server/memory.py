@@ -9,7 +9,8 @@ import functools
 import threading
 import time
 
-_M_ARENA_MAX = -8  # from malloc.h
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8  # from malloc.h
+_KEPT_BYTES = 16 << 20
 _ARENAS = 4  # most allocations are made under the GIL, so more would hardly lessen contention
 _TRIM_SECONDS = 5
 
@@ -21,6 +22,9 @@ def keep_heap_small() -> None:
     if not hasattr(libc, "malloc_trim"):
         return
     libc.mallopt(_M_ARENA_MAX, _ARENAS)
+    # Between trims a reply's buffers are kept, or every batch would fault its pages in anew.
+    libc.mallopt(_M_MMAP_THRESHOLD, _KEPT_BYTES // 2)
+    libc.mallopt(_M_TRIM_THRESHOLD, _KEPT_BYTES)
 
     def trim() -> None:
         while True:
