@@ -8,7 +8,7 @@ import shutil
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Generator, Iterable
 from types import TracebackType
 from typing import Any, Self
 
@@ -183,23 +183,46 @@ class ReplayBuffer:
         mode: str = "train",
     ) -> Transitions:
         """Draw transitions. It waits while there are none, or while a rate limit holds it back."""
+        draw, remaining = make_draw(self.table.name, batch_size, mode, seed, beta), _countdown(timeout)
+        request, reader = self._prepare(draw, replace, remaining, patient=timeout is not None)
+        return reader.decode(*self.table._draw_transitions(request, remaining()), self.frame_stack)
+
+    def batches(
+        self,
+        batch_size: int = 32,
+        *,
+        replace: bool = True,
+        seed: int | None = None,
+        timeout: float | None = None,
+        beta: float | None = None,
+        mode: str = "train",
+    ) -> Generator[Transitions, None, None]:
+        """Like `sample`, but endless and drawn a few batches ahead. `close()` ends it."""
+        draw = make_draw(self.table.name, batch_size, mode, seed, beta)
+        request, reader = self._prepare(draw, replace, _countdown(timeout), patient=timeout is not None)
+        with contextlib.closing(self.table._transition_series(request, timeout)) as series:
+            for reply in series:
+                yield reader.decode(*reply, request.frame_stack)
+
+    def _prepare(
+        self, draw: pb.Draw, replace: bool, remaining: Callable[[], float], *, patient: bool
+    ) -> tuple[pb.TransitionsRequest, TransitionReader]:
         request = pb.TransitionsRequest(
-            draw=make_draw(self.table.name, batch_size, mode, seed, beta),
+            draw=draw,
             n_step=self.n_step,
             gamma=self.gamma,
             frame_stack=self.frame_stack,
             without_replacement=not replace,
         )
-        remaining = _countdown(timeout)
         self._wait_for_own_adds(remaining)
         if self._reader is None:
-            if not replace and timeout is None and not len(self):
+            if not replace and not patient and not len(self):
                 raise InvalidRequest(
-                    f"{batch_size} transitions cannot be drawn without replacement: the buffer has none."
+                    f"{draw.batch_size} transitions cannot be drawn without replacement: the buffer has none."
                 )
             self._reader = TransitionReader(self._wait_for_fields(remaining()), self._obs_keys)
         self._reader.name_fields(request)
-        return self._reader.decode(*self.table._draw_transitions(request, remaining()), self.frame_stack)
+        return request, self._reader
 
     def _wait_for_fields(self, timeout: float) -> Iterable[str]:
         if fields := self.table.fields:

@@ -1,5 +1,6 @@
 """Transitions against values worked by hand, on both transports."""
 
+import itertools
 import multiprocessing
 import pickle
 import time
@@ -320,3 +321,32 @@ def test_a_copy_in_another_process_writes_its_own_stream(table):
     assert sorted(everything(buffer)) == [0, 1, 2, 100, 101, 102]
     assert everything(pickle.loads(pickle.dumps(buffer))) == everything(buffer)
     assert len(table.streams()) == 2
+
+
+def test_batches_are_a_seeded_series_of_whole_transitions(store):
+    buffer = replaysvc.ReplayBuffer(table=store.create_table("t", 1000), n_step=2, gamma=0.5)
+    for t in range(100):
+        buffer.add([float(t)], t, 1.0, [t + 1.0], terminated=t == 99)
+
+    def series(seed):
+        drawn = list(itertools.islice(buffer.batches(16, seed=seed), 8))
+        for batch in drawn:
+            assert np.array_equal(batch.obs[:, 0], batch.action)
+            assert np.array_equal(batch.next_obs[:, 0], np.minimum(batch.action + 2, 100))
+        return [tuple(batch.action.tolist()) for batch in drawn]
+
+    assert series(1) == series(1) != series(2)
+    assert len(set(series(1))) == 8
+
+
+def test_batches_draw_nothing_ahead_of_a_rate_limit(store):
+    table = store.create_table("t", 1000, limiter=replaysvc.SamplesPerInsert(1, min_steps=2, tolerance=40))
+    buffer = replaysvc.ReplayBuffer(table=table)
+    buffer.add([0.0], 0, 1.0, [1.0], terminated=True)
+    buffer.flush()
+    batches = buffer.batches(16, timeout=0.1)
+    next(batches)
+    assert table.stats()["sampled"] == 16
+    with pytest.raises(replaysvc.NotEnoughData, match="rate limit"):
+        list(itertools.islice(batches, 2))
+    assert table.stats()["sampled"] == 32

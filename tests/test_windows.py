@@ -39,6 +39,19 @@ def test_kept_arrays_are_never_reused(store):
     assert len({check_windows(part)[0] for part in kept}) > 20
 
 
+@pytest.mark.parametrize(("rows", "length"), [(3, 20), (14, 64)])
+def test_a_fast_learner_gets_whole_batches_while_they_are_drawn_in_groups(store, rows, length):
+    table = store.create_table("t", 10_000, chunk_size=100)
+    write_steps(table, 0, 3000)
+    with table.batches(rows, length, context=1) as batches:
+        drawn = [next(batches) for _ in range(40)]
+    ids = table.read(table.streams()[0], 0, 3000).step_ids
+    for batch in drawn:
+        assert len(check_windows(batch)) == len(batch.probability) == rows
+        assert np.array_equal(batch.step_ids, ids[batch["t"]])
+        assert all(array.flags.c_contiguous and array.flags.writeable for array in batch.values())
+
+
 def test_every_valid_start_is_equally_likely_over_unequal_streams(store):
     table = store.create_table("t", 420, chunk_size=50)
     lengths = [100, 300, 3, 8, 70]

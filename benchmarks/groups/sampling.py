@@ -98,7 +98,9 @@ def transitions(bench: Bench) -> Iterator[Figure]:
     rings = [bench.worker("torch", f"rings.{k}", TRANSITION_STEPS) for k in ("Cpprb", "StableBaselines")]
     sides = [partial(side.call, "sample_transitions", bench.seconds) for side in (remote, local, *rings)]
     sides.append(peers.Reverb(bench, TRANSITION_STEPS).transitions(bench.seconds))
-    served, opened, cpprb, baselines, reverb = map(column, bench.interleave(*sides))
-    yield Figure("256 transitions over gRPC", "batches/s", served, "Reverb", reverb, 10)
+    sides.append(partial(remote.call, "stream_transitions", bench.seconds))
+    served, opened, cpprb, baselines, reverb, streamed = map(column, bench.interleave(*sides))
+    yield Figure("256 transitions over gRPC, prefetched", "batches/s", streamed, "Reverb", reverb, 10)
+    yield Figure("256 transitions over gRPC, one by one", "batches/s", served, "Reverb", reverb)
     yield Figure("256 transitions in-process", "batches/s", opened, "cpprb", cpprb)
     yield Figure("256 transitions in-process", "batches/s", opened, "Stable-Baselines3", baselines)

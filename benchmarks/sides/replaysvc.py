@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from itertools import cycle, islice
 from typing import Any
 
@@ -148,6 +148,10 @@ class Client:
         for transition in datasets.transitions(steps):
             self._buffer.add(*transition)
         self._buffer.flush()
+
+    def stream_transitions(self, seconds: float) -> timing.Draws:
+        with closing(self._buffer.batches(TRANSITIONS)) as batches:
+            return timing.draws(batches.__next__, seconds, self._server)
 
     def sample_transitions(self, seconds: float) -> timing.Draws:
         return timing.draws(lambda: self._buffer.sample(TRANSITIONS), seconds, self._server)

@@ -2,14 +2,18 @@
 
 import functools
 import os
-from collections.abc import Sequence
+from bisect import bisect_right
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any
 
 import numpy as np
 
 from replaysvc import codec, machine, step_ids
 from replaysvc.batch import Batch, make_batch
+from replaysvc.client.spares import Spares
 from replaysvc.codec import Bytes
 from replaysvc.errors import ReplayError
 from replaysvc.schema import Array, Field, Schema
@@ -17,6 +21,8 @@ from replaysvc.v1 import replay_pb2 as pb
 
 THREADED_BYTES = 1 << 20  # below this, handing work to a thread costs more than doing it
 _MAX_THREADS = 8
+_BYTE = np.dtype(np.uint8)
+_Allocator = Callable[[tuple[int, ...], np.dtype[Any]], Array]
 _Task = tuple[memoryview, Bytes, int, int]  # the arguments of codec.decode_into
 
 
@@ -55,8 +61,10 @@ class Layout:
 
 
 def assemble(
-    reply: pb.Windows, payload: Sequence[Bytes], schema: Schema, layout: Layout, *, threads: bool
+    reply: pb.Windows, payload: Sequence[Bytes], schema: Schema, layout: Layout, spares: Spares | None = None
 ) -> Batch:
+    """A prefetcher passes its `spares`, and has threads of its own. Others get the pool's help."""
+    empty: _Allocator = spares.empty if spares else np.empty
     count, length = len(reply.rows.step_ids) // step_ids.SIZE, layout.length
     fields = schema.select(layout.fetched_keys or None)
     arrays: dict[str, Array] = {}
@@ -66,9 +74,9 @@ def assemble(
         column, steps = schema.columns[sent.column], sent.steps
         width = column.row_bytes
         if len(column.fields) == 1:
-            arrays[column.fields[0].name] = target = _allocate(column.fields[0], count, length, steps)
+            arrays[column.fields[0].name] = target = _allocate(empty, column.fields[0], count, length, steps)
         else:
-            shared[column.index] = target = np.empty((count, steps, width), np.uint8)
+            shared[column.index] = target = empty((count, steps, width), _BYTE)
         flat = target.reshape(-1).view(np.uint8).data
         takes, stride, done = list(sent.take), target.shape[1], 0
         if sum(takes) != count * steps:
@@ -79,13 +87,13 @@ def assemble(
             at = (done // steps * stride + done % steps) * width
             tasks.append((flat[at : at + take * width], data, skip, width))
             done += take
-    _decode(tasks, threads)
+    _decode(tasks, threads=spares is None)
 
     for field in fields:
         if field.column in shared:
             steps = layout.context if field.name in layout.context_keys else length
-            arrays[field.name] = _allocate(field, count, length, steps)
-            arrays[field.name][:, :steps] = field.view(shared[field.column])[:, :steps]
+            arrays[field.name] = _allocate(empty, field, count, length, steps)
+            _copy_field(arrays[field.name][:, :steps], field, shared[field.column][:, :steps])
     if layout.mark_first and "is_first" in arrays:
         _mark_first(arrays["is_first"], arrays.get("is_last"))
     return make_batch(
@@ -93,6 +101,34 @@ def assemble(
         step_ids=step_ids.expand(reply.rows.step_ids, length),
         **row_attributes(reply.rows),
     )
+
+
+def split_reply(
+    reply: pb.Windows, payload: Sequence[Bytes], rows: int
+) -> list[tuple[pb.Windows, Sequence[Bytes]]]:
+    """Cut a reply into replies of `rows` windows each."""
+    count = len(reply.rows.online) // rows
+    if count == 1:
+        return [(reply, payload)]
+    pieces: list[tuple[pb.Windows, list[Bytes]]] = [(pb.Windows(), []) for _ in range(count)]
+    for name in ("step_ids", "probability", "weight", "online", "long_term"):
+        values = getattr(reply.rows, name)
+        size = len(values) // count
+        for number, (piece, _) in enumerate(pieces):
+            setattr(piece.rows, name, values[number * size : (number + 1) * size])
+    before = 0
+    for column in reply.columns:
+        skips, takes, first = list(column.skip), list(column.take), 0
+        ends = list(accumulate(takes))
+        for number, (piece, runs) in enumerate(pieces, 1):
+            last = bisect_right(ends, number * rows * column.steps)
+            piece.columns.add(
+                column=column.column, steps=column.steps, skip=skips[first:last], take=takes[first:last]
+            )
+            runs += payload[before + first : before + last]
+            first = last
+        before += len(takes)
+    return list(pieces)
 
 
 def row_attributes(rows: pb.Rows) -> dict[str, Array]:
@@ -104,8 +140,16 @@ def row_attributes(rows: pb.Rows) -> dict[str, Array]:
     }
 
 
-def _allocate(field: Field, count: int, length: int, filled: int) -> Array:
-    return (np.empty if filled == length else np.zeros)((count, length, *field.shape), field.dtype)
+def _allocate(empty: _Allocator, field: Field, count: int, length: int, filled: int) -> Array:
+    return (empty if filled == length else np.zeros)((count, length, *field.shape), field.dtype)
+
+
+def _copy_field(target: Array, field: Field, rows: Array) -> None:
+    """As opaque items, which NumPy copies whole however they are aligned."""
+    if target.size:
+        item = f"V{field.nbytes}"
+        source = rows[..., field.offset : field.offset + field.nbytes].view(item)
+        target.reshape(*source.shape[:2], -1).view(item)[...] = source
 
 
 def _decode(tasks: list[_Task], threads: bool) -> None:

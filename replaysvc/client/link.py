@@ -90,7 +90,7 @@ class Link:
         return keep_trying(attempt, timeout, patience)
 
     def assemble(self, reply: pb.Windows, payload: Sequence[Bytes], layout: Layout) -> Batch:
-        return assemble(reply, payload, self.schema(reply.rows.table_id), layout, threads=True)
+        return assemble(reply, payload, self.schema(reply.rows.table_id), layout)
 
     def read(self, request: pb.ReadRequest, layout: Layout) -> Batch:
         self.wait_for_updates()

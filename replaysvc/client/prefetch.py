@@ -7,13 +7,15 @@ import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
+from functools import partial
 
 from replaysvc import limits
 from replaysvc.batch import Batch, make_batch
-from replaysvc.client.assembly import THREADED_BYTES, assemble, decoders
+from replaysvc.client.assembly import THREADED_BYTES, assemble, decoder_threads, decoders, split_reply
 from replaysvc.client.link import POLL_SECONDS, Link, keep_trying
 from replaysvc.client.query import WindowQuery
 from replaysvc.client.sender import renewed
+from replaysvc.client.spares import Spares
 from replaysvc.client.transport import Call, Reply
 from replaysvc.codec import Bytes
 from replaysvc.errors import Closed, NotEnoughData, ReplayError, Unavailable
@@ -21,7 +23,7 @@ from replaysvc.v1 import replay_pb2 as pb
 
 _AHEAD = 4
 _AHEAD_BYTES = 256 << 20
-_GROUP_BYTES = 3 << 19  # so that a group's blocks usually fit one frame
+_GROUP_BYTES = 7 << 18  # so that a group's blocks usually fit one frame
 _HUNGRY_BATCHES = 64
 
 
@@ -40,12 +42,14 @@ class Prefetcher:
         self._call: Call | None = None
         self._thread: threading.Thread | None = None
         self._ready: deque[Batch | Future[Batch]] = deque()
+        self._undecoded: deque[Callable[[], Batch]] = deque()  # these come after `_ready`
+        self._spares = Spares()
         self._failure: ReplayError | None = None  # why there is no batch at present
         self._fatal = False
         self._unanswered: pb.SampleRequest | None = None
         self._allowed = 0
         self._starved_at = -math.inf  # the last batch that the learner had to wait for
-        self._batch_bytes = 0
+        self._batch_bytes = self._sent_bytes = 0
         self._wanted = False
         # Counts of batches: taken <= received <= requested.
         self._taken = self._received = self._requested = 0
@@ -64,6 +68,7 @@ class Prefetcher:
                 self._changed.notify_all()
                 self._changed.wait(min(remaining, 60) if remaining > 0 else 0.05)
             ready = self._ready.popleft()
+            self._start_decoding()
             self._taken += 1
             self._wanted = False
             if self._request_size():
@@ -88,6 +93,7 @@ class Prefetcher:
         self._unanswered = None
         self._taken = self._received = self._requested = self._taken + 1
         self._batch_bytes = sum(array.nbytes for array in (*batch.values(), batch.step_ids))
+        self._sent_bytes = sum(map(len, payload)) + 1
         self._allowed = reply.prefetch
         if self._allowed:
             self._thread = threading.Thread(target=self._run, name="replaysvc-prefetch", daemon=True)
@@ -110,14 +116,18 @@ class Prefetcher:
     def _request_size(self) -> int:
         """How many batches to ask for in the next request, or 0 if enough are ahead.
 
-        For small batches the exchange costs more than the data. So while the learner outruns
+        An exchange costs about as much as a megabyte of blocks. So while the learner outruns
         us, several are drawn as one. A slow learner keeps the fresher, short queue, and a
         seeded series must not depend on timing.
         """
         draw, size = self._query.template.draw, 1
         ahead = min(self._allowed, _AHEAD, max(1, _AHEAD_BYTES // self._batch_bytes))
         if self._allowed > _AHEAD and not draw.seed and self._taken - self._starved_at < _HUNGRY_BATCHES:
-            fitting = min(_GROUP_BYTES // self._batch_bytes, limits.BATCH_SIZE // draw.batch_size)
+            fitting = min(
+                _GROUP_BYTES // self._sent_bytes,
+                (_AHEAD_BYTES if self._batch_bytes >= THREADED_BYTES else _GROUP_BYTES) // self._batch_bytes,
+                limits.BATCH_SIZE // draw.batch_size,
+            )
             size = max(1, min(self._allowed // 3, fitting))
             ahead = max(ahead, 3 * size if size > 1 else 0)
         return size if self._requested - self._taken + size <= max(ahead, self._wanted) else 0
@@ -150,10 +160,8 @@ class Prefetcher:
                     while not self.stopped and self._requested == self._received and not self._request_size():
                         self._changed.wait()
                 reply, payload = keep_trying(self._attempt, math.inf, math.inf)
-                batches = self._decode(reply, payload)
+                self._take_in(reply, payload)
                 with self._changed:
-                    self._ready += batches
-                    self._received += len(batches)
                     self._failure, self._allowed = None, reply.prefetch
                     self._changed.notify_all()
         except Exception as error:
@@ -162,12 +170,29 @@ class Prefetcher:
                 fatal=True,
             )
 
-    def _decode(self, reply: pb.Windows, payload: Sequence[Bytes]) -> Sequence[Batch | Future[Batch]]:
+    def _take_in(self, reply: pb.Windows, payload: Sequence[Bytes]) -> None:
+        """Small batches are decoded here and together, and large ones on the pool."""
         schema, layout = self._link.schema(reply.rows.table_id), self._query.layout
         rows = self._query.template.draw.batch_size
-        if self._batch_bytes >= THREADED_BYTES and len(reply.rows.online) == rows:
-            return [decoders().submit(assemble, reply, payload, schema, layout, threads=False)]
-        return _split_rows(assemble(reply, payload, schema, layout, threads=False), rows)
+        if self._batch_bytes < THREADED_BYTES:
+            batches = _split_rows(assemble(reply, payload, schema, layout, self._spares), rows)
+            with self._changed:
+                self._ready += batches
+        else:
+            pieces = split_reply(reply, payload, rows)
+            with self._changed:
+                self._undecoded += [
+                    partial(assemble, *piece, schema, layout, self._spares) for piece in pieces
+                ]
+                self._start_decoding()
+        self._received += len(reply.rows.online) // rows
+
+    def _start_decoding(self) -> None:
+        """Only as far ahead as keeps the threads busy, since decoded batches are large."""
+        while self._undecoded and len(self._ready) <= decoder_threads() and not self.stopped:
+            if self._ready and len(self._ready) * self._batch_bytes >= _AHEAD_BYTES:
+                break
+            self._ready.append(decoders().submit(self._undecoded.popleft()))
 
     def stop(self) -> None:
         if self.pid != os.getpid():
@@ -175,6 +200,8 @@ class Prefetcher:
         with self._changed:
             self.stopped = True
             self._ready.clear()
+            self._undecoded.clear()
+            self._spares = Spares()
             self._changed.notify_all()
             call = self._call
         if call is not None:

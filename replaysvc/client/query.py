@@ -3,13 +3,14 @@
 import os
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from replaysvc import limits
 from replaysvc.client.assembly import Layout
 from replaysvc.errors import InvalidRequest, quoted
 from replaysvc.v1 import replay_pb2 as pb
 
+Request = TypeVar("Request", pb.SampleRequest, pb.TransitionsRequest)
 _MODES = ("train", "eval", "report")  # DreamerV3 says "report" where it means "eval"
 
 
@@ -38,6 +39,15 @@ def make_draw(table: str, batch_size: int, mode: str, seed: int | None, beta: fl
         seed=words,
         beta=None if beta is None else limits.check_float("beta", beta, 0, 16),
     )
+
+
+def numbered(template: Request, number: int) -> Request:
+    """A copy of a request for one batch of a series, with a seed of its own if the series has one."""
+    request = type(template)()
+    request.CopyFrom(template)
+    if request.draw.seed:
+        request.draw.seed.append(number)
+    return request
 
 
 @dataclass(frozen=True)
@@ -78,9 +88,6 @@ class WindowQuery:
 
     def request(self, number: int = 0) -> pb.SampleRequest:
         """The request for one batch of a series."""
-        request = pb.SampleRequest()
-        request.CopyFrom(self.template)
+        request = numbered(self.template, number)
         request.request_id = os.urandom(16)
-        if request.draw.seed:
-            request.draw.seed.append(number)
         return request

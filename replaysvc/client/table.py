@@ -1,8 +1,10 @@
 """A table, as its users see it."""
 
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Generator, Iterable, Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,14 +15,17 @@ from replaysvc.client import lifetime
 from replaysvc.client.assembly import Layout
 from replaysvc.client.batches import Batches
 from replaysvc.client.link import Link
+from replaysvc.client.pipeline import Pipeline
 from replaysvc.client.prefetch import Prefetcher
-from replaysvc.client.query import WindowQuery, check_selection, make_draw
+from replaysvc.client.query import WindowQuery, check_selection, make_draw, numbered
 from replaysvc.client.update import Update
 from replaysvc.client.writer import Writer, check_worker
 from replaysvc.codec import Bytes
 from replaysvc.schema import Schema, Spec
 from replaysvc.settings import TableSettings
 from replaysvc.v1 import replay_pb2 as pb
+
+_TRANSITION_BATCHES_AHEAD = 4
 
 
 @dataclass(frozen=True)
@@ -204,3 +209,19 @@ class Table:
             "SampleTransitions", request, limits.check_timeout(timeout), link.transport.timeout
         )
         return reply, payload, link.schema(reply.rows.table_id)
+
+    def _transition_series(
+        self, template: pb.TransitionsRequest, timeout: float | None
+    ) -> Generator[tuple[pb.Transitions, Sequence[Bytes], Schema], None, None]:
+        link = self._link
+        # A batch drawn ahead would be charged to the rate limit before it is used.
+        ahead = 0 if self.settings.limiter and not template.draw.evaluation else _TRANSITION_BATCHES_AHEAD
+        request_for = partial(numbered, template)
+        pipeline = Pipeline(
+            link.transport, "SampleTransitions", request_for, ahead, limits.check_timeout(timeout)
+        )
+        link.wait_for_updates()
+        with closing(pipeline):
+            while True:
+                reply, payload = pipeline.next()
+                yield reply, payload, link.schema(reply.rows.table_id)

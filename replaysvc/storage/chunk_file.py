@@ -7,6 +7,7 @@ that read is checked by one CRC call, however many parts it spans.
 
 import json
 import struct
+import weakref
 from array import array
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
@@ -22,6 +23,7 @@ from replaysvc.schema import Array
 from replaysvc.storage import format
 from replaysvc.storage.block import MARK, Block
 from replaysvc.storage.directory import ChunkName, Directory
+from replaysvc.storage.filesystem import File
 from replaysvc.storage.format import Damage
 
 _HEADER_SIZE = struct.Struct("<I")
@@ -31,7 +33,7 @@ FIRST_READ = 4096  # holds most headers whole
 
 
 class ChunkFile:
-    __slots__ = ("_checksums", "_directory", "_edges", "_offsets", "name", "size")
+    __slots__ = ("_checksums", "_directory", "_edges", "_file", "_offsets", "name", "size")
 
     def __init__(
         self, directory: Directory, name: ChunkName, lead: int, rows: Array, sizes: Array, checksums: Array
@@ -42,6 +44,7 @@ class ChunkFile:
         self._offsets = array("q", list(accumulate(sizes.tolist(), initial=lead)))
         self._checksums = array("I", checksums.tolist())
         self.size = self._offsets[-1]
+        self._file: weakref.ref[File] | None = None  # spares a lookup while the store keeps the file open
 
     @property
     def stop(self) -> int:
@@ -65,7 +68,10 @@ class ChunkFile:
     def _read_parts(self, first: int, last: int) -> bytes:
         offset = self._offsets[first]
         size = self._offsets[last] - offset
-        data = self._directory.open(self.name).read(offset, size)
+        if (file := self._file() if self._file else None) is None:
+            file = self._directory.open(self.name)
+            self._file = weakref.ref(file)
+        data = file.read(offset, size)
         if len(data) != size:
             raise Damage(self.name, "is cut short")
         if crc32(data, self._checksums[first]) != self._checksums[last]:

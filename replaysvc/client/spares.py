@@ -1,0 +1,44 @@
+"""Memory for batches, taken back once nothing refers to it."""
+
+import math
+import weakref
+from collections import defaultdict, deque
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from replaysvc.schema import Array
+
+_SMALLEST_BYTES = 256 << 10
+_KEPT = 4  # of each size
+
+
+class Spares:
+    """The allocator gives large blocks back to the kernel, and faulting one in costs a third of its decode.
+
+    Every view of an array, and every tensor that aliases one, keeps it alive. So its memory
+    comes back here at just the moment when it would otherwise have been freed.
+    """
+
+    def __init__(self) -> None:
+        self._free: defaultdict[int, deque[Array]] = defaultdict(partial(deque, maxlen=_KEPT))
+
+    def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+        size = math.prod(shape) * dtype.itemsize
+        if size < _SMALLEST_BYTES:
+            return np.empty(shape, dtype)
+        free = self._free[size]
+        try:
+            memory = free.pop()
+        except IndexError:
+            memory = np.empty(size, np.uint8)
+        # Through a memoryview, so that views lead back to `lent` and not past it to `memory`.
+        lent = np.frombuffer(memory.data, np.uint8)
+        weakref.finalize(lent, _give_back, weakref.ref(self), memory).atexit = False
+        return lent.view(dtype).reshape(shape)
+
+
+def _give_back(owner: weakref.ref[Spares], memory: Array) -> None:
+    if (spares := owner()) is not None:
+        spares._free[len(memory)].append(memory)
