@@ -45,6 +45,14 @@ def inspect(container):
     return json.loads(run("podman", "container", "inspect", container))[0]
 
 
+def finish(*arguments):
+    """The exit status and the output of a container. Detached, since an attached Podman is slow to return."""
+    container = run(*RUN, "--detach", *arguments)
+    wait_until(lambda: not inspect(container)["State"]["Running"], timeout=120)
+    logs = attempt("podman", "logs", container)
+    return inspect(container)["State"]["ExitCode"], logs.stdout + logs.stderr
+
+
 def serve(*flags):
     variable = f"--env=REPLAYSVC_TOKEN={TOKEN}"
     container = run(*RUN, "--detach", "--volume=data:/data", variable, *flags, images.SERVER)
@@ -90,20 +98,20 @@ def test_data_and_writers_outlive_the_container(tmp_path):
         == 3500
     )
     run("podman", "stop", third)
-    run(*RUN, "--rm", "--volume=data:/data", images.SERVER, "verify", "/data")
+    assert finish("--volume=data:/data", images.SERVER, "verify", "/data")[0] == 0
 
 
 @isolated
 def test_the_image_needs_a_token_and_keeps_to_its_limits(tmp_path):
-    refused = attempt(*RUN, "--rm", images.SERVER)
-    assert refused.returncode != 0
-    assert "--token-file" in refused.stderr
+    status, output = finish(images.SERVER)
+    assert status != 0
+    assert "--token-file" in output
 
     code = (
         "import os, numpy; from replaysvc import machine;"
         "print(machine.usable_cpus(), machine.memory_limit(), len(os.listdir('/proc/self/task')))"
     )
-    limited = run(*RUN, "--rm", "--cpus=1", "--memory=400m", "--entrypoint=python", images.SERVER, "-c", code)
+    _, limited = finish("--cpus=1", "--memory=400m", "--entrypoint=python", images.SERVER, "-c", code)
     assert limited.split() == ["1", str(400 << 20), "1"]
 
 
