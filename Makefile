@@ -5,18 +5,21 @@ BIN := $(VENV)/bin
 GENERATOR := grpcio-tools==1.74.0
 PROTOC := .venv-protoc/bin/python -m grpc_tools.protoc -Iprotos replaysvc/v1/replay.proto
 
+# Much of the tests' time is spent waiting for processes and disks.
+IN_PARALLEL := --numprocesses 3 --dist loadfile
+
 .PHONY: demo test test-system bench lint stubs check-stubs
 
 demo: $(VENV)/.installed-atari
 	$(BIN)/replaysvc demo
 
 test: $(VENV)/.installed-dev
-	$(BIN)/pytest -q $(ARGS)
+	$(BIN)/pytest -q $(IN_PARALLEL) $(ARGS)
 
 # Needs root. SHORT=1 runs the brief form of every test.
 test-system: $(VENV)/.installed-dev
 	tests/system/install.sh
-	SHORT=$(SHORT) $(BIN)/pytest -q -o addopts= tests/system $(ARGS)
+	SHORT=$(SHORT) $(BIN)/pytest -q -o addopts= $(if $(SHORT),$(IN_PARALLEL)) tests/system $(ARGS)
 
 bench: $(VENV)/.installed-dev
 	$(BIN)/python -m benchmarks $(ARGS)
