@@ -22,6 +22,7 @@ HALVED = 2  # every 32-bit word had a zero low half, which was dropped
 _MAX_WINDOW_LOG = 27
 _DEFAULT_WINDOW_BYTES = 1 << 19
 _PROBE_BYTES = 1 << 14
+_PLAIN_BYTES = 384  # such as a block of actions, rewards and flags, for which a call to zstd is not worth it
 _SMALL_BYTES = 1 << 15
 _IDLE_CONTEXTS = 16  # those of a burst of threads are let go
 
@@ -53,7 +54,7 @@ def encode(rows: Array, column: Column, *, quick: bool = False) -> bytes:
         if not halves[:64:2].any() and not np.bitwise_or.reduce(flat.view(np.uint32)) & 0xFFFF:
             flat, encoding = halves[1::2].copy().view(np.uint8), HALVED
     payload: Bytes = flat.data
-    if not quick or flat.size < 2 * _PROBE_BYTES or _shrinks_a_lot(payload):
+    if flat.size > _PLAIN_BYTES and (not quick or flat.size < 2 * _PROBE_BYTES or _shrinks_a_lot(payload)):
         packed = _compress(payload, 1 if quick else 3)
         # Noise-like floats shrink by a few percent, which is not worth decoding in every batch.
         if len(packed) < 0.88 * flat.size:
@@ -184,8 +185,10 @@ def _inflate(
 ) -> None:
     if zstandard.frame_content_size(frame) != whole:
         raise BadPart("its zstd frame has another size than its rows")
-    if whole <= _SMALL_BYTES or skip:
+    if whole <= _SMALL_BYTES:
         target[:] = memoryview(decompressor.decompress(frame))[skip : skip + len(target)]
+    elif skip:  # copied by NumPy, which lets other threads run meanwhile
+        np.asarray(target)[:] = np.frombuffer(decompressor.decompress(frame), np.uint8, len(target), skip)
     # Decodes in place and stops once `target` is full. A cut frame returns short, with no error.
     elif decompressor.stream_reader(frame).readinto(target) != len(target):
         raise BadPart("its zstd frame is cut short")
