@@ -227,3 +227,11 @@ def join(parts: list[Bytes], column: Column, *, quick: bool) -> bytes:
         if not _shrinks_a_lot(payloads[0]):
             return b"".join((HEADER.pack(sum(map(len, payloads)), rows, HALVED), *payloads))
     return encode(decode([Run(b"".join(parts), 0, rows)], column.row_bytes), column, quick=quick)
+
+
+def join_runs(runs: list[Run], column: Column) -> bytes:
+    """Runs of one part each as one part, packed quickly. Compressed rows are recoded only once."""
+    headers = [HEADER.unpack_from(run.data) for run in runs]
+    if (len(runs) > 1 or runs[0].take < headers[0][1]) and any(header[2] & ZSTD for header in headers):
+        return encode(decode(runs, column.row_bytes), column, quick=True)
+    return join([cut(data, column, skip, take) for data, skip, take in runs], column, quick=True)

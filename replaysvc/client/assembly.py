@@ -1,6 +1,7 @@
 """Decodes a reply's runs straight into the arrays of a batch."""
 
 import functools
+import mmap
 import os
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
@@ -141,7 +142,13 @@ def row_attributes(rows: pb.Rows) -> dict[str, Array]:
 
 
 def _allocate(empty: _Allocator, field: Field, count: int, length: int, filled: int) -> Array:
-    return (empty if filled == length else np.zeros)((count, length, *field.shape), field.dtype)
+    shape, size = (count, length, *field.shape), count * length * field.nbytes
+    if filled == length:
+        return empty(shape, field.dtype)
+    if size < THREADED_BYTES:
+        return np.zeros(shape, field.dtype)
+    # NumPy would ask for huge pages, and writing each window's context would then clear all of them.
+    return np.frombuffer(mmap.mmap(-1, size, mmap.MAP_PRIVATE), np.uint8).view(field.dtype).reshape(shape)
 
 
 def _copy_field(target: Array, field: Field, rows: Array) -> None:

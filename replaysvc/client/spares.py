@@ -11,6 +11,7 @@ import numpy as np
 from replaysvc.schema import Array
 
 _SMALLEST_BYTES = 256 << 10
+_REPLY_BUFFER_BYTES = 16 << 20
 _KEPT = 4  # of each size
 
 
@@ -22,6 +23,9 @@ class Spares:
     """
 
     def __init__(self) -> None:
+        # glibc keeps freed blocks up to the size of the largest that it has seen. Showing it one,
+        # untouched, spares the buffers of every reply the same fate.
+        np.empty(_REPLY_BUFFER_BYTES, np.uint8)
         self._free: defaultdict[int, deque[Array]] = defaultdict(partial(deque, maxlen=_KEPT))
 
     def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:

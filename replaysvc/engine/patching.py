@@ -5,7 +5,7 @@ import time
 from collections.abc import Sequence
 
 from replaysvc import codec
-from replaysvc.codec import Bytes
+from replaysvc.codec import Run
 from replaysvc.engine.state import TableState, logger
 from replaysvc.engine.upkeep import Upkeep
 from replaysvc.errors import ReplayError
@@ -193,11 +193,9 @@ class Patching:
 def patched(block: Block, patch: Patch, index: Array, schema: Schema) -> Block:
     parts = []
     for column, part in zip(schema.columns, block.parts, strict=True):
-        pieces: list[Bytes] = [
-            codec.cut(run.data, column, run.skip, run.take)
-            if run
-            else codec.cut(part, column, low - block.start, high - low)
+        runs = [
+            run or Run(part, low - block.start, high - low)
             for low, high, run in patch.overlay(index, column.index, block.start, block.stop)
         ]
-        parts.append(codec.join(pieces, column, quick=True))
+        parts.append(codec.join_runs(runs, column))
     return block._replace(parts=tuple(parts))
