@@ -6,6 +6,7 @@ consecutive parts, with the number of rows to skip and to take.
 
 import struct
 from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -25,6 +26,7 @@ _PROBE_BYTES = 1 << 14
 _PLAIN_BYTES = 384  # such as a block of actions, rewards and flags, for which a call to zstd is not worth it
 _SMALL_BYTES = 1 << 15
 _IDLE_CONTEXTS = 16  # those of a burst of threads are let go
+_READ_INTO = zstandard.ZstdDecompressionReader.readinto
 
 # A zstd context crashes if two threads share it, and one for each of a server's threads
 # would cost more than its cache. So they are borrowed from these lists.
@@ -138,69 +140,100 @@ def _decoded_size(frame: Bytes, expected: int) -> int:
     return size
 
 
-def decode_into(out: memoryview, data: Bytes, skip: int, row_bytes: int) -> None:
-    """Fill `out`, a flat byte view, with the rows of a run that follow its first `skip`."""
-    source = memoryview(data)
-    at, filled, wanted = 0, 0, len(out)
-    skip *= row_bytes
+def decode_into(out: memoryview, runs: Iterable[tuple[Bytes, int, int]], row_bytes: int) -> None:
+    """Fill `out`, a flat byte view, with the rows of consecutive runs."""
     decompressor = _borrow_decompressor()
     try:
-        while filled < wanted:
-            size, rows, encoding = HEADER.unpack_from(source, at)
-            at += HEADER.size + size
-            whole = rows * row_bytes
-            if skip >= whole:
-                skip -= whole
-                continue
-            payload = source[at - size : at]
-            count = min(whole - skip, wanted - filled)
-            target = out[filled : filled + count]
-            if encoding == 0:
-                target[:] = payload[skip : skip + count]
-            elif encoding == ZSTD:
-                _inflate(decompressor, target, payload, skip, whole)
-            elif encoding in (HALVED, HALVED | ZSTD):
-                halves = payload[skip // 2 : (skip + count) // 2]
-                if encoding & ZSTD:
-                    halves = memoryview(bytearray(count // 2))
-                    _inflate(decompressor, halves, payload, skip // 2, whole // 2)
-                words = np.frombuffer(target, np.uint32)
-                np.left_shift(
-                    np.frombuffer(halves, np.uint16).reshape(words.shape),
-                    np.uint32(16),
-                    out=words,
-                    dtype=np.uint32,
-                )
-            else:
-                raise BadPart(f"its encoding {encoding} is unknown")
-            filled += count
-            skip = 0
+        frames, targets = _decode_all_but_large_frames(decompressor, out, runs, row_bytes)
+        # Last first, since a target may reach back over those before it. No bytecode runs between
+        # frames, so decoding threads seldom meet at the GIL. A cut frame returns short, with no error.
+        readers = map(decompressor.stream_reader, reversed(frames))
+        if sum(map(_READ_INTO, readers, reversed(targets))) != sum(map(len, targets)):
+            raise BadPart("its zstd frame is cut short")
     except (struct.error, ValueError, zstandard.ZstdError) as error:
         raise BadPart(f"it is cut short or malformed ({error})") from None
     _give_back(_decompressors, decompressor)
 
 
-def _inflate(
-    decompressor: zstandard.ZstdDecompressor, target: memoryview, frame: Bytes, skip: int, whole: int
-) -> None:
-    if zstandard.frame_content_size(frame) != whole:
+def _decode_all_but_large_frames(
+    decompressor: zstandard.ZstdDecompressor,
+    out: memoryview,
+    runs: Iterable[tuple[Bytes, int, int]],
+    row_bytes: int,
+) -> tuple[list[Bytes], list[memoryview]]:
+    """Return the frames that are left, each with the place that its first bytes decode to.
+
+    A frame's skipped rows must be decoded too. Where the bytes before its place are still to
+    be filled, they land there, which saves a copy.
+    """
+    frames: list[Bytes] = []
+    targets: list[memoryview] = []
+    unpack, header_bytes = HEADER.unpack_from, HEADER.size
+    filled = final = 0  # nothing in out[final:filled] has been written yet
+    for data, skip, take in runs:
+        source, end = memoryview(data), 0
+        skip *= row_bytes
+        stop = filled + take * row_bytes
+        while filled < stop:
+            size, rows, encoding = unpack(source, end)
+            at = end + header_bytes
+            end = at + size
+            whole = rows * row_bytes
+            if skip >= whole:
+                skip -= whole
+                continue
+            low = filled
+            filled += whole - skip
+            if filled > stop:
+                filled = stop
+            if encoding == 0 and size == whole:
+                out[low:filled] = source[at + skip : at + skip + filled - low]
+                final = filled
+            elif encoding == ZSTD and whole > _SMALL_BYTES and low - skip >= final:
+                frames.append(_of_size(source[at:end], whole))
+                targets.append(out[low - skip : filled])
+            else:
+                _decode_part(decompressor, out[low:filled], source[at:end], encoding, skip, whole)
+                final = filled
+            skip = 0
+    if filled != len(out):
+        raise BadPart("its runs hold another number of rows than was asked for")
+    return frames, targets
+
+
+def _of_size(frame: Bytes, size: int) -> Bytes:
+    if zstandard.frame_content_size(frame) != size:
         raise BadPart("its zstd frame has another size than its rows")
-    if whole <= _SMALL_BYTES:
-        target[:] = memoryview(decompressor.decompress(frame))[skip : skip + len(target)]
-    elif skip:  # copied by NumPy, which lets other threads run meanwhile
-        np.asarray(target)[:] = np.frombuffer(decompressor.decompress(frame), np.uint8, len(target), skip)
-    # Decodes in place and stops once `target` is full. A cut frame returns short, with no error.
-    elif decompressor.stream_reader(frame).readinto(target) != len(target):
-        raise BadPart("its zstd frame is cut short")
+    return frame
 
 
-def decode(runs: list[Run], row_bytes: int) -> Array:
+def _decode_part(
+    decompressor: zstandard.ZstdDecompressor,
+    target: memoryview,
+    payload: Bytes,
+    encoding: int,
+    skip: int,
+    whole: int,
+) -> None:
+    if encoding > ZSTD | HALVED:
+        raise BadPart(f"its encoding {encoding} is unknown")
+    size = whole // 2 if encoding & HALVED else whole
+    if encoding & ZSTD:
+        payload = decompressor.decompress(_of_size(payload, size))
+    if len(payload) != size:
+        raise BadPart("it has another size than its rows")
+    if encoding & HALVED:
+        words = np.frombuffer(target, np.uint32)
+        halves = np.frombuffer(payload, np.uint16, len(words), skip // 2)
+        np.left_shift(halves, np.uint32(16), out=words, dtype=np.uint32)
+    else:
+        target[:] = memoryview(payload)[skip : skip + len(target)]
+
+
+def decode(runs: Sequence[Run], row_bytes: int) -> Array:
     """The rows of `runs`, as a uint8 array of shape (steps, row bytes)."""
     rows = np.empty((sum(run.take for run in runs), row_bytes), np.uint8)
-    flat, at = rows.reshape(-1).data, 0
-    for data, skip, take in runs:
-        decode_into(flat[at : at + take * row_bytes], data, skip, row_bytes)
-        at += take * row_bytes
+    decode_into(rows.reshape(-1).data, runs, row_bytes)
     return rows
 
 

@@ -6,6 +6,7 @@ import os
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
@@ -24,7 +25,7 @@ THREADED_BYTES = 1 << 20  # below this, handing work to a thread costs more than
 _MAX_THREADS = 8
 _BYTE = np.dtype(np.uint8)
 _Allocator = Callable[[tuple[int, ...], np.dtype[Any]], Array]
-_Task = tuple[memoryview, Bytes, int, int]  # the arguments of codec.decode_into
+_Task = tuple[memoryview, list[tuple[Bytes, int, int]], int]  # the arguments of codec.decode_into
 
 
 @functools.cache
@@ -68,33 +69,27 @@ def assemble(
     empty: _Allocator = spares.empty if spares else np.empty
     count, length = len(reply.rows.step_ids) // step_ids.SIZE, layout.length
     fields = schema.select(layout.fetched_keys or None)
-    arrays: dict[str, Array] = {}
-    shared: dict[int, Array] = {}
+    decoded: dict[int, Array] = {}  # by column: (windows, steps, row bytes)
     tasks: list[_Task] = []
+    first = 0
     for sent in reply.columns:
-        column, steps = schema.columns[sent.column], sent.steps
-        width = column.row_bytes
-        if len(column.fields) == 1:
-            arrays[column.fields[0].name] = target = _allocate(empty, column.fields[0], count, length, steps)
-        else:
-            shared[column.index] = target = empty((count, steps, width), _BYTE)
-        flat = target.reshape(-1).view(np.uint8).data
-        takes, stride, done = list(sent.take), target.shape[1], 0
-        if sum(takes) != count * steps:
+        width, takes = schema.columns[sent.column].row_bytes, list(sent.take)
+        if sum(takes) != count * sent.steps:
             raise ReplayError("The server sent another number of steps than the batch needs.")
-        for data, skip, take in zip(
-            payload[len(tasks) : len(tasks) + len(takes)], sent.skip, takes, strict=True
-        ):
-            at = (done // steps * stride + done % steps) * width
-            tasks.append((flat[at : at + take * width], data, skip, width))
-            done += take
+        decoded[sent.column] = rows = empty((count, sent.steps, width), _BYTE)
+        runs = list(zip(payload[first : first + len(takes)], sent.skip, takes, strict=True))
+        tasks.append((rows.reshape(-1).data, runs, width))
+        first += len(takes)
     _decode(tasks, threads=spares is None)
 
+    arrays: dict[str, Array] = {}
     for field in fields:
-        if field.column in shared:
-            steps = layout.context if field.name in layout.context_keys else length
+        steps, rows = layout.context if field.name in layout.context_keys else length, decoded[field.column]
+        if steps == length and len(schema.columns[field.column].fields) == 1:
+            arrays[field.name] = field.view(rows)
+        else:
             arrays[field.name] = _allocate(empty, field, count, length, steps)
-            _copy_field(arrays[field.name][:, :steps], field, shared[field.column][:, :steps])
+            _copy_field(arrays[field.name][:, :steps], field, rows[:, :steps])
     if layout.mark_first and "is_first" in arrays:
         _mark_first(arrays["is_first"], arrays.get("is_last"))
     return make_batch(
@@ -161,13 +156,24 @@ def _copy_field(target: Array, field: Field, rows: Array) -> None:
 
 def _decode(tasks: list[_Task], threads: bool) -> None:
     ways = decoder_threads() if threads and sum(len(task[0]) for task in tasks) >= THREADED_BYTES else 1
-    try:
-        others = [decoders().submit(_decode_all, tasks[way::ways]) for way in range(1, ways)]
-    except RuntimeError:  # the interpreter is exiting, and starts no more work on threads
-        others, ways = [], 1
-    _decode_all(tasks[::ways])
+    shares = [[_share(task, way, ways) for task in tasks] for way in range(ways)] if ways > 1 else [tasks]
+    others = []
+    with suppress(RuntimeError):  # the interpreter is exiting, and starts no more work on threads
+        while len(shares) > 1:
+            others.append(decoders().submit(_decode_all, shares[-1]))
+            shares.pop()
+    for share in shares:
+        _decode_all(share)
     for other in others:
         other.result()
+
+
+def _share(task: _Task, way: int, ways: int) -> _Task:
+    """One of `ways` consecutive pieces of a task."""
+    out, runs, width = task
+    low, high = len(runs) * way // ways, len(runs) * (way + 1) // ways
+    start, size = (width * sum(take for *_, take in some) for some in (runs[:low], runs[low:high]))
+    return out[start : start + size], runs[low:high], width
 
 
 def _decode_all(tasks: list[_Task]) -> None:
