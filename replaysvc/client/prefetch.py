@@ -23,7 +23,7 @@ from replaysvc.v1 import replay_pb2 as pb
 
 _AHEAD = 4
 _AHEAD_BYTES = 256 << 20
-_GROUP_BYTES = 7 << 18  # so that a group's blocks usually fit one frame
+_GROUP_BYTES = 7 << 20  # larger groups were no faster
 _HUNGRY_BATCHES = 64
 
 

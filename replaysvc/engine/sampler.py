@@ -13,7 +13,7 @@ from replaysvc.engine.window_request import Served, WindowRequest
 from replaysvc.errors import InvalidRequest
 
 _PREFETCH = 4
-_PREFETCH_OF_INDEPENDENT_ROWS = 24
+_PREFETCH_OF_INDEPENDENT_ROWS = 48
 
 
 class Sampler:
@@ -35,7 +35,8 @@ class Sampler:
             if settings.is_queue or settings.online:
                 return 0 if settings.is_queue else 2
         rows_depend_on_batch = settings.prioritized or (settings.reservoir and settings.reservoir.per_batch)
-        return _PREFETCH if rows_depend_on_batch else _PREFETCH_OF_INDEPENDENT_ROWS
+        # Rewritten values should reach the learner soon, so they never wait in the long queue.
+        return _PREFETCH if rows_depend_on_batch or settings.mutable else _PREFETCH_OF_INDEPENDENT_ROWS
 
     def _plan(self, request: WindowRequest) -> list[ColumnRuns]:
         schema, rows = self._state.schema, request.draw.batch_size
