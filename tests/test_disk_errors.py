@@ -93,7 +93,7 @@ def test_a_generation_whose_directory_sync_failed_cannot_hide_later_updates(play
     player.update(0, 0, 24)
     table = player.store.engine.table("main")
     with pytest.raises(OSError, match="Input/output"):
-        table.patching.fold(table.state.contents.streams[0].chunks[0])
+        table.patching.fold(table.state.contents.streams[0].chunks.first_from(0))
     assert not steps
     player.update(0, 4, 6)
     table.patching.flush(fold=False)

@@ -18,7 +18,7 @@ from replaysvc.sampling.index import AWAITING_OFFER, HELD, IN_FIFO, IN_RESERVOIR
 from replaysvc.sampling.queue import OnlineQueue
 from replaysvc.sampling.reservoir import NO_THRESHOLD, Splice, SpliceSample
 from replaysvc.storage.block import MARK, Block
-from replaysvc.storage.chunk import Chunk, OpenBlocks, overlapping
+from replaysvc.storage.chunk import Chunk, OpenBlocks
 from replaysvc.storage.directory import ChunkName
 
 _BLOCK_OVERHEAD = 400  # the Python objects of a block in memory
@@ -108,7 +108,7 @@ class Contents:
                 self._offer(stream, start)
 
     def add_chunks(self, stream: Stream, chunks: list[Chunk]) -> None:
-        stream.chunks += tuple(chunks)
+        stream.chunks = stream.chunks.extended(chunks)
         for chunk in chunks:
             self.chunk_count += 1
             self.chunk_steps += chunk.stop - chunk.start
@@ -178,7 +178,7 @@ class Contents:
         arrival = partial(self.index.arrival, stream.number)
         position = stream.first
         while position < stream.next:
-            chunk = overlapping(stream.chunks, position, position + 1)[0]
+            chunk = stream.chunks.overlapping(position, position + 1)[0]
             candidates = range(position, min(chunk.stop, position + at_most + 1))
             older = bisect_left(candidates, floor, key=arrival)
             if older < len(candidates):
@@ -188,13 +188,13 @@ class Contents:
 
     def _first_stored(self, stream: Stream, position: int) -> int:
         """`position`, or the end of the gap that it lies in."""
-        at = bisect_left(stream.chunks, position + 1, key=lambda chunk: chunk.stop)
-        return max(position, stream.chunks[at].start) if at < len(stream.chunks) else stream.next
+        chunk = stream.chunks.first_from(position)
+        return max(position, chunk.start) if chunk else stream.next
 
     def count_stored(self, stream: Stream, start: int, stop: int) -> int:
         if start >= stop:
             return 0
-        return sum(min(c.stop, stop) - max(c.start, start) for c in overlapping(stream.chunks, start, stop))
+        return sum(min(c.stop, stop) - max(c.start, start) for c in stream.chunks.overlapping(start, stop))
 
     def trim(self, stream: Stream, position: int) -> None:
         """Take a stream's steps before `position` out of the FIFO."""
@@ -215,7 +215,7 @@ class Contents:
     def drop_unheld(self, stream: Stream, start: int, stop: int) -> None:
         unheld = [
             chunk
-            for chunk in overlapping(stream.chunks, start, stop)
+            for chunk in stream.chunks.overlapping(start, stop)
             if chunk.stop <= stream.first
             and (self.reservoir is None or not self.index.count_held(stream.number, chunk.start, chunk.stop))
         ]
@@ -229,10 +229,7 @@ class Contents:
             self.chunk_count -= 1
             self.chunk_steps -= chunk.stop - chunk.start
             self.recount(chunk)
-        if stream.chunks[len(chunks) - 1] is chunks[-1]:
-            stream.chunks = stream.chunks[len(chunks) :]
-        else:
-            stream.chunks = tuple(chunk for chunk in stream.chunks if not chunk.dropped)
+        stream.chunks = stream.chunks.without(chunks)
         if not stream.chunks:
             self.emptied.add(stream)
 

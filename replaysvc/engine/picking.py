@@ -19,7 +19,8 @@ from replaysvc.sampling.queue import OnlineQueue
 from replaysvc.sampling.windows import Shape
 from replaysvc.schema import Array
 from replaysvc.storage import journal
-from replaysvc.storage.chunk import Chunk, ChunkDamage
+from replaysvc.storage.chunk import ChunkDamage
+from replaysvc.storage.chunk_series import ChunkSeries
 from replaysvc.weights import importance_weights
 
 T = TypeVar("T")
@@ -63,7 +64,7 @@ class Picked:
 
     streams: Array
     starts: Array
-    chunks: list[Sequence[Chunk]]
+    chunks: list[ChunkSeries]
     step_ids: bytes
     probability: Array
     weight: Array
@@ -240,7 +241,7 @@ class Picker:
     def _picked(self, *columns: Array, online_rows: int) -> Picked:
         streams, starts, probability, weight, long_term = columns
         state = self._state
-        chunks: list[Sequence[Chunk]] = [state.contents.streams[number].chunks for number in streams.tolist()]
+        chunks: list[ChunkSeries] = [state.contents.streams[number].chunks for number in streams.tolist()]
         online = np.arange(len(streams)) < online_rows
         ids = state.first_ids(streams, starts)
         return Picked(streams, starts, chunks, ids, probability, weight, online, long_term)

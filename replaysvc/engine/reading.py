@@ -1,19 +1,14 @@
 """Reads the runs of windows that were picked. No lock is held, only a pin."""
 
 import time
-from bisect import bisect_right
 from collections.abc import Sequence
-from operator import attrgetter
 from typing import NamedTuple
 
-from replaysvc import codec
 from replaysvc.codec import Run
 from replaysvc.schema import Column, Schema
-from replaysvc.storage.chunk import Chunk
+from replaysvc.storage.chunk_series import ChunkSeries
 
 _COLD_SECONDS = 150e-6  # a read from the page cache takes a tenth of this
-_TRIM_ABOVE_BYTES = 4096
-_START = attrgetter("start")
 
 
 class ColumnRuns(NamedTuple):
@@ -37,21 +32,19 @@ class WindowReader:
     def __init__(self) -> None:
         self._cold = False
 
-    def read(
-        self, windows: Sequence[tuple[Sequence[Chunk], int]], length: int, out: list[ColumnRuns]
-    ) -> None:
+    def read(self, windows: Sequence[tuple[ChunkSeries, int]], length: int, out: list[ColumnRuns]) -> None:
         """Append the runs of each (stream's chunks, start) to the columns of `out`."""
         pieces = []
         for chunks, start in windows:
             position, stop = start, start + length
-            at = bisect_right(chunks, start, key=_START) - 1
-            while position < stop:
-                chunk = chunks[at]
+            for chunk in chunks.overlapping(start, stop):
+                if chunk.start > position:
+                    break
                 end = stop if stop < chunk.stop else chunk.stop
-                if not chunk.start <= position < end:
-                    raise AssertionError("the index holds a window that the chunks do not")
                 pieces.append((chunk, start, position, end))
-                position, at = end, at + 1
+                position = end
+            if position != stop:
+                raise AssertionError("the index holds a window that the chunks do not")
         began = time.perf_counter()
         if self._cold:
             # The last batch waited for the disk, so have it fetch all of this one at once.
@@ -59,10 +52,7 @@ class WindowReader:
                 for column, steps, _ in out:
                     if low < start + steps:
                         chunk.will_read(column.index, low, min(high, start + steps))
+        wanted = [(column.index, column.row_bytes, steps, runs) for column, steps, runs in out]
         for chunk, start, low, high in pieces:
-            chunk.read([(column.index, start + steps, runs) for column, steps, runs in out], low, high)
-            for column, _, runs in out:
-                # A few rows of a large block are smaller decoded than the block is packed.
-                if runs and len((run := runs[-1]).data) > 2 * run.take * column.row_bytes + _TRIM_ABOVE_BYTES:
-                    runs[-1] = Run(codec.encode_plain(codec.decode([run], column.row_bytes)), 0, run.take)
+            chunk.read(wanted, start, low, high)
         self._cold = time.perf_counter() - began > _COLD_SECONDS * len(pieces) * len(out)

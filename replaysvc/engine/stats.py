@@ -1,6 +1,5 @@
 """What a table reports about itself."""
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,7 +8,7 @@ from replaysvc.engine.state import TableState
 from replaysvc.engine.stream import spans_of
 from replaysvc.policies import share_of
 from replaysvc.sampling.index import IN_RESERVOIR
-from replaysvc.storage.chunk import Chunk, overlapping
+from replaysvc.storage.chunk_series import ChunkSeries
 
 _WAITERS_LISTED = 32
 
@@ -42,9 +41,9 @@ def list_streams(state: TableState) -> list[StreamSummary]:
     return summaries
 
 
-def _is_stored(chunks: Sequence[Chunk], start: int, stop: int) -> bool:
+def _is_stored(chunks: ChunkSeries, start: int, stop: int) -> bool:
     """False for a splice that has lost a chunk to damage."""
-    return any(low <= start and stop <= high for low, high in spans_of(overlapping(chunks, start, stop)))
+    return any(low <= start and stop <= high for low, high in spans_of(chunks.overlapping(start, stop)))
 
 
 def own_capacity(state: TableState) -> int:

@@ -1,10 +1,11 @@
 """One writer's steps."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from replaysvc.storage.chunk import Chunk
+from replaysvc.storage.chunk_series import ChunkSeries
 from replaysvc.storage.journal import StreamRecord
 
 TOKEN_BYTES = 16
@@ -18,8 +19,7 @@ class Stream:
     first: int = 0  # the oldest position in the FIFO, or `next` if it has none there
     next: int = 0
     closed: bool = False
-    # In order, with gaps only where steps were lost. Replaced whole, so readers may keep it.
-    chunks: tuple[Chunk, ...] = ()
+    chunks: ChunkSeries = field(default_factory=ChunkSeries)
     served: int = 0  # in a Fifo table, the end of the last window served
     writer: object | None = None  # the connection that may append
     last_active: float = field(default_factory=time.time)
@@ -31,7 +31,7 @@ class Stream:
 
     @property
     def growing_chunk(self) -> Chunk | None:
-        return self.chunks[-1] if self.chunks and self.chunks[-1].growing else None
+        return last if (last := self.chunks.last) and last.growing else None
 
     def record(self) -> StreamRecord:
         return StreamRecord(self.number, self.token.hex(), self.worker, self.first, self.next, self.closed)
@@ -40,7 +40,7 @@ class Stream:
         return spans_of(self.chunks, self.first)
 
 
-def spans_of(chunks: Sequence[Chunk], first: int = 0) -> list[tuple[int, int]]:
+def spans_of(chunks: Iterable[Chunk], first: int = 0) -> list[tuple[int, int]]:
     """The unbroken ranges that `chunks` hold from position `first` on."""
     spans: list[tuple[int, int]] = []
     for chunk in chunks:

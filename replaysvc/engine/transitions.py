@@ -6,8 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from replaysvc import codec, limits
-from replaysvc.codec import Run
+from replaysvc import limits
 from replaysvc.engine.picking import DrawRequest, Picked, Picker
 from replaysvc.engine.state import TableState
 from replaysvc.engine.waiting import Caller
@@ -15,7 +14,7 @@ from replaysvc.errors import InvalidRequest, SchemaError, quoted
 from replaysvc.sampling.index import FIRST, IN_FIFO, IN_RESERVOIR, LAST
 from replaysvc.sampling.windows import Shape
 from replaysvc.schema import Array, Field
-from replaysvc.storage.chunk import Chunk, overlapping
+from replaysvc.storage.chunk_series import ChunkSeries
 from replaysvc.storage.row_cache import RowCache
 from replaysvc.transitions import MAX_SPAN
 
@@ -171,7 +170,7 @@ class _Gatherer:
     def __init__(self, state: TableState, rows: Picked) -> None:
         self._state = state
         self._streams = rows.streams
-        self._chunks: dict[int, Sequence[Chunk]] = dict(zip(rows.streams.tolist(), rows.chunks, strict=True))
+        self._chunks: dict[int, ChunkSeries] = dict(zip(rows.streams.tolist(), rows.chunks, strict=True))
 
     def columns(self, fields: Sequence[Field], owners: Array, positions: Array) -> dict[int, Array]:
         """The columns that hold `fields`, at `positions` in the streams of the batch's rows `owners`."""
@@ -183,12 +182,10 @@ class _Gatherer:
         row_bytes, unit = schema.columns[index].row_bytes, schema.block_steps
 
         def load(stream: int, position: int) -> tuple[Array, int]:
-            chunk = overlapping(self._chunks[stream], position, position + 1)[0]
+            chunk = self._chunks[stream].overlapping(position, position + 1)[0]
             aligned = position - position % unit
             start, stop = max(aligned, chunk.start), min(aligned + unit, chunk.stop)
-            runs: list[Run] = []
-            chunk.read([(index, stop, runs)], start, stop)
-            return codec.decode(runs, row_bytes), start
+            return chunk.rows(schema.columns[index], start, stop), start
 
         if any(state.meta.settings.is_mutable(field.name) for field in schema.columns[index].fields):
             cache = RowCache(row_bytes, unit, 0)  # rows that may be rewritten are never kept

@@ -15,7 +15,7 @@ from replaysvc.errors import InvalidRequest
 from replaysvc.sampling.index import HELD
 from replaysvc.schema import Array, Field
 from replaysvc.storage import journal
-from replaysvc.storage.chunk import Chunk, ChunkDamage, overlapping
+from replaysvc.storage.chunk import Chunk, ChunkDamage
 from replaysvc.storage.patch import Rewrite
 
 
@@ -107,7 +107,7 @@ class Updates:
                 if known[run] and (held := contents.index.count_held(number, start, start + length)):
                     applied += held
                     own = parts[run * len(fields) : (run + 1) * len(fields)]
-                    for chunk in overlapping(contents.streams[number].chunks, start, start + length):
+                    for chunk in contents.streams[number].chunks.overlapping(start, start + length):
                         low, high = max(start, chunk.start), min(start + length, chunk.stop)
                         by_chunk.setdefault(chunk, []).append((low, high, low - start, own))
         for chunk, pieces in by_chunk.items():
@@ -138,9 +138,7 @@ class Updates:
                 rewritten.append((column.index, codec.cut(part, column, skip, stop - start)))
                 continue
             if column.index not in shared:
-                runs: list[Run] = []
-                chunk.read([(column.index, stop, runs)], start, stop)
-                shared[column.index] = codec.decode(runs, column.row_bytes)
+                shared[column.index] = chunk.rows(column, start, stop)
             rows = codec.decode([Run(part, skip, stop - start)], field.nbytes)
             shared[column.index][:, field.offset : field.offset + field.nbytes] = rows
         rewritten += [

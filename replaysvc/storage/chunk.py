@@ -7,14 +7,18 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from operator import attrgetter
 
+from replaysvc import codec
 from replaysvc.codec import Run
+from replaysvc.schema import Array, Column
 from replaysvc.storage.block import Block
 from replaysvc.storage.chunk_file import ChunkFile
 from replaysvc.storage.directory import ChunkName
 from replaysvc.storage.format import Damage
 from replaysvc.storage.patch import Patch
 
+Wanted = tuple[int, int, int, list[Run]]  # a column, its row bytes, a window's steps of it, and its runs
 _START = attrgetter("start")
+_TRIM_ABOVE_BYTES = 4096
 # Errors that speak of the file. Others, such as too many open files, speak of the process.
 LOST_FILE = (errno.ENOENT, errno.EIO, errno.EISDIR, errno.EBADMSG)
 
@@ -80,25 +84,36 @@ class Chunk:
     def file_names(self) -> list[str]:
         return [held.name for held in self.version if isinstance(held, ChunkFile | Patch)]
 
-    def read(self, wanted: Sequence[tuple[int, int, list[Run]]], start: int, stop: int) -> None:
-        """For each (column, stop, runs), append the runs from `start` to the earlier of both stops.
+    def read(self, wanted: Sequence[Wanted], origin: int, start: int, stop: int) -> None:
+        """Append the runs of [start, stop), for a window that begins at `origin`.
 
         All columns come from one version, so an update is seen whole or not at all.
         """
         body, patch = self.version
         try:
             index = patch.index() if patch else None
-            for column, column_stop, runs in wanted:
-                end = min(stop, column_stop)
+            for column, row_bytes, steps, runs in wanted:
+                end = stop if stop < origin + steps else origin + steps
                 if end <= start:
                     continue
                 if patch is None or index is None:
-                    runs.append(body.read(column, start, end))
+                    found: Sequence[Run] = (body.read(column, start, end),)
                 else:
                     cover = patch.overlay(index, column, start, end)
-                    runs += [run or body.read(column, low, high) for low, high, run in cover]
+                    found = [run or body.read(column, low, high) for low, high, run in cover]
+                for run in found:
+                    # A few rows of a large block are smaller decoded than the block is packed.
+                    if len(run.data) > 2 * run.take * row_bytes + _TRIM_ABOVE_BYTES:
+                        run = Run(codec.encode_plain(codec.decode([run], row_bytes)), 0, run.take)
+                    runs.append(run)
         except (Damage, OSError) as error:
             raise self.blame(error) from None
+
+    def rows(self, column: Column, start: int, stop: int) -> Array:
+        """Decoded, as a uint8 array of shape (steps, row bytes)."""
+        runs: list[Run] = []
+        self.read([(column.index, column.row_bytes, stop - start, runs)], start, start, stop)
+        return codec.decode(runs, column.row_bytes)
 
     def will_read(self, column: int, start: int, stop: int) -> None:
         if isinstance(body := self.body, ChunkFile):
@@ -108,11 +123,3 @@ class Chunk:
     def blame(self, error: Damage | OSError) -> Exception:
         """The exception to raise for a failed read of this chunk's files."""
         return ChunkDamage(self, error) if isinstance(error, Damage) or error.errno in LOST_FILE else error
-
-
-def overlapping(chunks: Sequence[Chunk], start: int, stop: int) -> Sequence[Chunk]:
-    """Those of a stream's chunks that hold a step of [start, stop)."""
-    first = bisect_right(chunks, start, key=_START) - 1
-    if first < 0 or chunks[first].stop <= start:
-        first += 1
-    return chunks[first : bisect_left(chunks, stop, first, key=_START)]

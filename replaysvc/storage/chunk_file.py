@@ -11,7 +11,8 @@ import weakref
 from array import array
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
-from itertools import accumulate
+from functools import partial
+from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -30,6 +31,7 @@ _HEADER_SIZE = struct.Struct("<I")
 _COUNTS = struct.Struct("<IIII")  # bytes of JSON, blocks, columns, steps
 _MAX_HEADER_BYTES = 1 << 30
 FIRST_READ = 4096  # holds most headers whole
+_new_run = partial(tuple.__new__, Run)  # half the cost of Run(...)
 
 
 class ChunkFile:
@@ -50,22 +52,18 @@ class ChunkFile:
     def stop(self) -> int:
         return self._edges[-1]
 
-    def _locate(self, column: int, start: int, stop: int) -> tuple[int, int, int]:
+    def will_read(self, column: int, start: int, stop: int) -> None:
         edges = self._edges
-        first = bisect_right(edges, start) - 1
         base = column * (len(edges) - 1)
-        return base + first, base + bisect_left(edges, stop), start - edges[first]
+        offset = self._offsets[base + bisect_right(edges, start) - 1]
+        size = self._offsets[base + bisect_left(edges, stop)] - offset
+        self._directory.open(self.name).will_read(offset, size)
 
     def read(self, column: int, start: int, stop: int) -> Run:
-        first, last, skip = self._locate(column, start, stop)
-        return Run(self._read_parts(first, last), skip, stop - start)
-
-    def will_read(self, column: int, start: int, stop: int) -> None:
-        first, last, _ = self._locate(column, start, stop)
-        offset = self._offsets[first]
-        self._directory.open(self.name).will_read(offset, self._offsets[last] - offset)
-
-    def _read_parts(self, first: int, last: int) -> bytes:
+        """The parts that hold [start, stop). It runs for every window, so it calls little."""
+        edges = self._edges
+        block, base = bisect_right(edges, start) - 1, column * (len(edges) - 1)
+        first, last = base + block, base + bisect_left(edges, stop, block)
         offset = self._offsets[first]
         size = self._offsets[last] - offset
         if (file := self._file() if self._file else None) is None:
@@ -76,20 +74,20 @@ class ChunkFile:
             raise Damage(self.name, "is cut short")
         if crc32(data, self._checksums[first]) != self._checksums[last]:
             raise Damage(self.name, f"fails its checksum between bytes {offset} and {offset + size}")
-        return data
+        return _new_run((data, start - edges[block], stop - start))
 
     def blocks(self, marks: Array) -> list[Block]:
         """Read and check the whole file."""
-        edges, count = self._edges, len(self._edges) - 1
-        parts = [self._read_parts(index, index + 1) for index in range(len(self._offsets) - 1)]
+        edges = self._edges
+        columns = range((len(self._offsets) - 1) // (len(edges) - 1))
         return [
             Block(
-                edges[index],
-                edges[index + 1],
-                tuple(parts[index::count]),
-                marks[edges[index] - edges[0] : edges[index + 1] - edges[0]].tobytes(),
+                start,
+                stop,
+                tuple(bytes(self.read(column, start, stop).data) for column in columns),
+                marks[start - edges[0] : stop - edges[0]].tobytes(),
             )
-            for index in range(count)
+            for start, stop in pairwise(edges)
         ]
 
 
