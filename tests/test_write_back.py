@@ -1,12 +1,15 @@
 """`update`, `flush` and `context_keys`."""
 
+import contextlib
+
 import numpy as np
 import pytest
 
 import replaysvc
 from replaysvc import InvalidRequest, Prioritized, SchemaError, StorageError, TableNotFound, Unavailable
 from replaysvc.client import updater
-from replaysvc.client.update import Update
+from replaysvc.client.update import Packed, Update
+from replaysvc.v1 import replay_pb2 as pb
 from tests.support.steps import assert_steps, check_windows, make_steps
 from tests.support.waiting import in_background, wait_until
 
@@ -328,3 +331,28 @@ def test_a_retired_updater_makes_its_updates_durable_and_ends(store):
     sender.retire()
     wait_until(lambda: sender.stopped)
     assert table.stats()["updated"] == 100 and not sender._unfinished
+
+
+def test_priorities_count_as_durable_once_the_log_is_synced_and_rewrites_only_after_a_flush(store):
+    table = filled(store, selector=Prioritized())
+    ids, transport = read_all(table).step_ids, table._link.transport
+
+    def send(packed):
+        with contextlib.closing(transport.start("Update")) as call:
+            return call.exchange(packed.request, packed.payload)[0]
+
+    def durable():
+        return send(Packed(pb.UpdateRequest(table="t"), [])).durable
+
+    prioritized = send(*Update(ids, None, np.ones(100)).pack("t")).ticket
+    wait_until(lambda: durable() == prioritized, timeout=20)  # before patches are synced unasked
+
+    rewrite = Update(ids[:1], {"dyn/count": np.full(1, -1)}, None)
+    rewrite.check_values(table._link.describe())
+    rewritten = send(*rewrite.pack("t")).ticket
+    send(*Update(ids, None, np.ones(100)).pack("t"))
+    with table.writer(1) as writer:  # its flush syncs the log, and no patch
+        writer.extend(steps_with_latents(1, 0, 1))
+    assert durable() < rewritten
+    table.flush()
+    assert durable() == rewritten + 1
