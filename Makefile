@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 # Stubs need a runtime at least as new as their generator, so it is pinned to our declared floor.
-GENERATOR := grpcio-tools==1.74.0
+GENERATOR := grpcio-tools==1.80.0
 PROTOC := .venv-protoc/bin/python -m grpc_tools.protoc -Iprotos replaysvc/v1/replay.proto
 
 # Much of the tests' time is spent waiting for processes and disks.

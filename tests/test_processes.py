@@ -63,6 +63,16 @@ def test_a_busy_client_can_fork(shared_server, table):
     assert "could not flush" not in errors
 
 
+def test_a_hundred_forks_beside_idle_calls_all_work(shared_server, table):
+    finish(start("fork_often", shared_server.address))
+    assert len(table) == 200
+
+
+def test_inherited_batches_of_transitions_work_in_child_and_parent(shared_server, table):
+    finish(start("fork_with_transition_batches", shared_server.address))
+    assert table.stats()["batches"] >= 30
+
+
 def test_a_pickled_store_has_a_connection_of_its_own(shared_server, table):
     with replaysvc.connect(shared_server.address, timeout=60) as store:
         original = store.table("train")

@@ -1,6 +1,7 @@
 """Keeps a few draws under way on one call, so that the server works while the learner does."""
 
 import math
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -21,8 +22,11 @@ class Pipeline:
         self._timeout = timeout
         self._call: Call | None = None
         self._sent = self._received = 0
+        self._pid = os.getpid()
 
     def next(self) -> Reply:
+        if self._pid != os.getpid():  # the call is the parent's
+            self._pid, self._call, self._sent, self._received = os.getpid(), None, 0, 0
         return keep_trying(self._attempt, self._timeout, math.inf)
 
     def _attempt(self, wait: float) -> Reply:

@@ -6,7 +6,8 @@ import re
 import threading
 import time
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import grpc
@@ -17,7 +18,7 @@ from replaysvc.codec import Bytes
 from replaysvc.credentials import TLS
 from replaysvc.errors import AccessDenied, InvalidRequest, ReplayError, Unavailable, quoted
 
-_ADDRESS = re.compile(r"unix:.+|(\[[0-9a-fA-F:.%\w]+\]|[\w.-]+):(\d{1,5})")
+_ADDRESS = re.compile(r"(\[[0-9a-fA-F:.%\w]+\]|[\w.-]+):(\d{1,5})")
 _CHANNEL_OPTIONS = (
     ("grpc.max_receive_message_length", 256 << 20),
     ("grpc.enable_http_proxy", 0),  # http_proxy would apply even to loopback
@@ -38,6 +39,22 @@ _RETRIED = (
 )
 # What a parent process left us. Using it, or even freeing it, would act on the parent's sockets.
 _inherited: list[object] = []
+_POLLER = "GRPC_POLL_STRATEGY"
+_environment_locks: dict[int, threading.Lock] = {}  # by process
+
+
+@contextmanager
+def _poller_that_survives_forks() -> Iterator[None]:
+    """gRPC reads this variable once, for a process's first channel or server.
+
+    Its default poller keeps pointers into the stacks of waiting threads, on which a forked child
+    crashes now and then. The variable goes again, so that a server started from here keeps epoll.
+    """
+    with _environment_locks.setdefault(os.getpid(), threading.Lock()), ExitStack() as undo:
+        if _POLLER not in os.environ:
+            os.environ[_POLLER] = "poll"
+            undo.callback(os.environ.pop, _POLLER, None)
+        yield
 
 
 class _RemoteCall(Call):
@@ -87,7 +104,7 @@ class RemoteTransport(Transport):
     def __init__(self, address: str, token: str | None, tls: TLS | None, timeout: float) -> None:
         super().__init__(timeout)
         match = _ADDRESS.fullmatch(address) if isinstance(address, str) else None
-        if not match or not 0 < int(match[2] or 1) < 65536:
+        if not match or not 0 < int(match[2]) < 65536:
             raise InvalidRequest(
                 f"An address must be HOST:PORT, such as 127.0.0.1:7411, not {quoted(address)}."
             )
@@ -111,7 +128,8 @@ class RemoteTransport(Transport):
         with self._locks.setdefault(pid, threading.Lock()):
             self.check_open()
             if pid not in self._channels:
-                self._channels[pid] = self._new_channel()
+                with _poller_that_survives_forks():
+                    self._channels[pid] = self._new_channel()
             return self._channels[pid]
 
     def _new_channel(self) -> grpc.Channel:

@@ -6,6 +6,8 @@ import os
 import sys
 import threading
 
+import numpy as np
+
 import replaysvc
 from replaysvc.client import lifetime
 from tests.support.steps import check_windows, make_step, make_steps, write_steps
@@ -106,6 +108,52 @@ def fork_while_busy(address):
         job.result(60)
     writer.close()
     print(writer.position)
+
+
+def write_and_sample(table):
+    with table.writer(1) as writer:
+        writer.add(make_step(1, 0))
+    check_windows(table.sample(1, 1))
+
+
+def fork_often(address):
+    """Each fork finds a thread of gRPC waiting on the parent's idle calls."""
+    table = replaysvc.connect(address, timeout=60).table("train")
+    with table.writer(0) as writer:
+        for t in range(100):
+            writer.add(make_step(0, t))
+            writer.flush()
+            table.update(table.sample(1, 1).step_ids, priorities=[1.0])
+            table.flush()
+            run_child("fork", write_and_sample, table)
+    assert "GRPC_POLL_STRATEGY" not in os.environ
+
+
+def sample_transitions(batches):
+    assert all(next(batches).obs.shape == (4, 1) for _ in range(10))
+
+
+def fork_with_transition_batches(address):
+    buffer = replaysvc.ReplayBuffer(table=replaysvc.connect(address, timeout=60).table("train"))
+    buffer.add([0.0], 0, 0.0, [1.0], False)
+    batches = buffer.batches(4)
+    sample_transitions(batches)
+    run_child("fork", sample_transitions, batches)
+    sample_transitions(batches)
+
+
+def learn_after_main_has_ended(directory):
+    def learn():
+        threading.main_thread().join()
+        with replaysvc.open(directory) as store:
+            table = store.create_table("train", 100)
+            with table.writer() as writer:
+                writer.extend({"image": np.ones((10, 1 << 16), np.uint8)})
+            with table.batches(8, 4) as batches:
+                print(sum(next(batches)["image"].all() for _ in range(20)))
+
+    replaysvc.open(directory).close()  # imports the engine, which an ending interpreter might refuse
+    threading.Thread(target=learn).start()
 
 
 if __name__ == "__main__":
