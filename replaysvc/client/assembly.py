@@ -92,6 +92,8 @@ def assemble(
             _copy_field(arrays[field.name][:, :steps], field, rows[:, :steps])
     if layout.mark_first and "is_first" in arrays:
         _mark_first(arrays["is_first"], arrays.get("is_last"))
+        if "is_last" in layout.context_keys and "is_last" in arrays:
+            arrays["is_last"][:, layout.context :] = 0
     return make_batch(
         {name: arrays[name] for name in layout.keys or schema.fields},
         step_ids=step_ids.expand(reply.rows.step_ids, length),

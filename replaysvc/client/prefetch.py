@@ -9,6 +9,8 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from functools import partial
 
+import numpy as np
+
 from replaysvc import limits
 from replaysvc.batch import Batch, make_batch
 from replaysvc.client.assembly import THREADED_BYTES, assemble, decoder_threads, decoders, split_reply
@@ -23,8 +25,9 @@ from replaysvc.v1 import replay_pb2 as pb
 
 _AHEAD = 4
 _AHEAD_BYTES = 256 << 20
-_GROUP_BYTES = 7 << 20  # larger groups were no faster
+_GROUP_BYTES = 7 << 20  # larger groups are no faster
 _HUNGRY_BATCHES = 64
+_TINY = np.finfo(np.float32).smallest_subnormal
 
 
 class Prefetcher:
@@ -92,7 +95,12 @@ class Prefetcher:
         batch = self._link.assemble(reply, payload, self._query.layout)
         self._unanswered = None
         self._taken = self._received = self._requested = self._taken + 1
-        self._batch_bytes = sum(array.nbytes for array in (*batch.values(), batch.step_ids))
+        # Whole columns are decoded, even for a few of their fields.
+        columns = self._link.schema(reply.rows.table_id).columns
+        decoded = len(batch.online) * sum(c.steps * columns[c.column].row_bytes for c in reply.columns)
+        self._batch_bytes = (
+            max(decoded, sum(array.nbytes for array in batch.values())) + batch.step_ids.nbytes
+        )
         self._sent_bytes = sum(map(len, payload)) + 1
         self._allowed = reply.prefetch
         if self._allowed:
@@ -145,6 +153,8 @@ class Prefetcher:
         try:
             return self._receive(self._top_up)
         except (NotEnoughData, Unavailable) as error:
+            # The table may have become one that serves no groups. Its next reply will tell.
+            self._allowed = min(self._allowed, 1)
             self._fail(error, fatal=False)
             raise
 
@@ -174,6 +184,10 @@ class Prefetcher:
         """Small batches are decoded here and together, and large ones on the pool."""
         schema, layout = self._link.schema(reply.rows.table_id), self._query.layout
         rows = self._query.template.draw.batch_size
+        if reply.prefetch <= _AHEAD and len(reply.rows.online) > rows:
+            # Asked for before the table got priorities. A weight is relative to its own batch's largest.
+            weights = np.frombuffer(reply.rows.weight, np.float32).reshape(-1, rows).clip(_TINY)
+            reply.rows.weight = (weights / weights.max(axis=1, keepdims=True)).tobytes()
         if self._batch_bytes < THREADED_BYTES:
             batches = _split_rows(assemble(reply, payload, schema, layout, self._spares), rows)
             with self._changed:
@@ -192,7 +206,11 @@ class Prefetcher:
         while self._undecoded and len(self._ready) <= decoder_threads() and not self.stopped:
             if self._ready and len(self._ready) * self._batch_bytes >= _AHEAD_BYTES:
                 break
-            self._ready.append(decoders().submit(self._undecoded.popleft()))
+            decode = self._undecoded.popleft()
+            try:
+                self._ready.append(decoders().submit(decode))
+            except RuntimeError:  # the main thread has ended, and pools take no more work
+                self._ready.append(decode())
 
     def stop(self) -> None:
         if self.pid != os.getpid():
