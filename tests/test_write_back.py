@@ -356,3 +356,19 @@ def test_priorities_count_as_durable_once_the_log_is_synced_and_rewrites_only_af
     assert durable() < rewritten
     table.flush()
     assert durable() == rewritten + 1
+
+
+def test_an_update_that_another_learner_overwrote_and_flushed_is_not_sent_again(server):
+    with replaysvc.connect(server.address, timeout=60) as one, replaysvc.connect(server.address) as other:
+        table = filled(one)
+        ids = read_all(table).step_ids
+        table.update(ids[:2], {"dyn/count": [-1, -1]})
+        table.stats()
+        other.table("t").update(ids[:1], {"dyn/count": [-2]})
+        other.table("t").flush()
+        for _ in range(2):
+            server.kill()
+            server.start()
+        table.update(ids[2:3], {"dyn/count": [-3]})
+        table.flush()
+        assert read_all(table)["dyn/count"][:4].tolist() == [-2, -1, -3, 3]

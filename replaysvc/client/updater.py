@@ -156,17 +156,17 @@ class Updater(Sender):
 
     def _reconnect(self) -> None:
         self._call = self._transport.start("Update")
-        epoch = self._exchange(Packed(pb.UpdateRequest(table=self._table), [])).epoch
-        if self._epoch not in (None, epoch):
-            self._unconfirmed |= self._forgotten_ticket > 0
+        reply = self._exchange(Packed(pb.UpdateRequest(table=self._table, earlier_epoch=self._epoch), []))
+        if self._epoch not in (None, reply.epoch):
+            self._unconfirmed |= self._forgotten_ticket > reply.earlier_durable
             self._forgotten_ticket = 0
-            self._send_retained_again()
-        self._epoch = epoch
+            self._send_again([packed for ticket, packed in self._retained if ticket > reply.earlier_durable])
+        self._epoch = reply.epoch
 
-    def _send_retained_again(self) -> None:
+    def _send_again(self, requests: list[Packed]) -> None:
         """One that the table no longer takes is let go, and must not cost the update that is waiting."""
         resent: deque[tuple[int, Packed]] = deque()
-        for _, packed in self._retained:
+        for packed in requests:
             try:
                 resent.append((self._exchange(packed).ticket, packed))
             except (InvalidRequest, SchemaError):

@@ -120,6 +120,8 @@ class Patching:
                 if _overdue(chunk) >= (1 if fold else _HOLD_BACK_AT):
                     self._fold_or_leave(chunk)
                 self._sync(chunk)
+            with state.mutex:
+                state.flushed_tickets[state.epoch] = ticket
             self._upkeep.sync()
             self.durable_ticket = ticket
 

@@ -24,6 +24,7 @@ def recover(found: Survey, resources: Resources) -> TableState:
     state.counters = Counters(
         **{f.name: saved[f.name] for f in dataclasses.fields(Counters) if f.name in saved}
     )
+    state.flushed_tickets = dict(saved.get("flushed", ()))
     state.counters.damaged_files += len(found.damage)
     state.counters.lost_steps += _count_lost_steps(found)
     _tidy_directory(state, found)

@@ -244,9 +244,10 @@ class Exchanges:
         if request.sync:
             table.patching.flush()
             table.upkeep.try_pass(settle=True)
-        return pb.UpdateReply(
-            epoch=table.state.epoch, ticket=ticket, durable=table.updates.durable_ticket
-        ), ()
+        reply = pb.UpdateReply(epoch=table.state.epoch, ticket=ticket, durable=table.updates.durable_ticket)
+        if request.earlier_epoch != reply.epoch:
+            reply.earlier_durable = table.state.flushed_tickets.get(request.earlier_epoch, 0)
+        return reply, ()
 
     def _next_of_backup(self, request: pb.TableRequest, payload: Sequence[Bytes]) -> Reply:
         if self._backup is None:

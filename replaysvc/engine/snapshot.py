@@ -40,5 +40,7 @@ def snapshot(state: TableState, *, clean: bool) -> list[Entry]:
             if len(some):
                 saved = journal.PriorityPages(index.page_keys[some], index.priorities[some])
                 entries.append(journal.priority_pages_entry(saved))
-    entries.append(journal.state_entry(state.saved_state() | ({"clean_epoch": state.epoch} if clean else {})))
+    entries.append(
+        journal.state_entry(state.logged_state() | ({"clean_epoch": state.epoch} if clean else {}))
+    )
     return entries

@@ -31,6 +31,7 @@ from replaysvc.storage.meta import TableMeta
 
 logger = logging.getLogger("replaysvc.engine")
 _MAX_LOG_SLACK = 16 << 20
+_EPOCHS_KEPT = 8
 LARGEST_PRIORITY = float(np.finfo(np.float32).max)
 
 
@@ -77,6 +78,8 @@ class TableState:
         self.unsynced_patches: set[Chunk] = set()
         self.sampled_ages: deque[Array] = deque(maxlen=256)  # of the latest training batches
         self.epoch = secrets.randbits(64)
+        # The last flushed ticket of the latest epochs, so that no client resends what came before it.
+        self.flushed_tickets: dict[int, int] = {}
         self.ended: ReplayError | None = None
         self.reset_windows()
 
@@ -202,6 +205,10 @@ class TableState:
             "threshold": None if contents.reservoir is None else contents.reservoir.threshold,
             "balance": self.limiter.balance if self.limiter else 0.0,
         }
+
+    def logged_state(self) -> dict[str, Any]:
+        """Unlike `saved_state`, it means nothing in a copy of the table."""
+        return self.saved_state() | {"flushed": list(self.flushed_tickets.items())[-_EPOCHS_KEPT:]}
 
     def quarantine(self, damage: ChunkDamage) -> None:
         """Stop serving a damaged chunk, and move its files aside. The caller holds no lock."""

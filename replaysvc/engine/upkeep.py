@@ -140,7 +140,7 @@ class Upkeep:
         entries = []
         if state.contents.unlogged:
             entries.append(journal.streams_entry([stream.record() for stream in state.contents.unlogged]))
-        if (saved := state.saved_state()) != self._logged_state:
+        if (saved := state.logged_state()) != self._logged_state:
             entries.append(journal.state_entry(saved))
         if entries:
             state.log.append(entries)

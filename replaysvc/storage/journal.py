@@ -158,7 +158,9 @@ class Replayed:
 
 def _parse_state(payload: bytes) -> dict[str, Any]:
     state = dict(json.loads(payload))
-    if not all(isinstance(value, int | float) or key == "threshold" for key, value in state.items()):
+    counters = [value for key, value in state.items() if key not in ("threshold", "flushed")]
+    counters += dict(state.get("flushed", ())).values()
+    if not all(isinstance(value, int | float) for value in counters):
         raise ValueError("a counter is not a number")
     return state
 

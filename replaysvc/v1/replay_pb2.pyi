@@ -375,11 +375,12 @@ class Transitions(_message.Message):
     def __init__(self, rows: _Optional[_Union[Rows, _Mapping]] = ..., reward: _Optional[bytes] = ..., discount: _Optional[bytes] = ..., terminated: _Optional[bytes] = ..., truncated: _Optional[bytes] = ..., frames: _Optional[bytes] = ..., sizes: _Optional[_Iterable[int]] = ..., checksum: _Optional[int] = ..., data: _Optional[bytes] = ...) -> None: ...
 
 class UpdateRequest(_message.Message):
-    __slots__ = ("table", "keys", "runs", "sync", "sizes", "checksum", "data")
+    __slots__ = ("table", "keys", "runs", "sync", "earlier_epoch", "sizes", "checksum", "data")
     TABLE_FIELD_NUMBER: _ClassVar[int]
     KEYS_FIELD_NUMBER: _ClassVar[int]
     RUNS_FIELD_NUMBER: _ClassVar[int]
     SYNC_FIELD_NUMBER: _ClassVar[int]
+    EARLIER_EPOCH_FIELD_NUMBER: _ClassVar[int]
     SIZES_FIELD_NUMBER: _ClassVar[int]
     CHECKSUM_FIELD_NUMBER: _ClassVar[int]
     DATA_FIELD_NUMBER: _ClassVar[int]
@@ -387,20 +388,23 @@ class UpdateRequest(_message.Message):
     keys: _containers.RepeatedScalarFieldContainer[str]
     runs: bytes
     sync: bool
+    earlier_epoch: int
     sizes: _containers.RepeatedScalarFieldContainer[int]
     checksum: int
     data: bytes
-    def __init__(self, table: _Optional[str] = ..., keys: _Optional[_Iterable[str]] = ..., runs: _Optional[bytes] = ..., sync: bool = ..., sizes: _Optional[_Iterable[int]] = ..., checksum: _Optional[int] = ..., data: _Optional[bytes] = ...) -> None: ...
+    def __init__(self, table: _Optional[str] = ..., keys: _Optional[_Iterable[str]] = ..., runs: _Optional[bytes] = ..., sync: bool = ..., earlier_epoch: _Optional[int] = ..., sizes: _Optional[_Iterable[int]] = ..., checksum: _Optional[int] = ..., data: _Optional[bytes] = ...) -> None: ...
 
 class UpdateReply(_message.Message):
-    __slots__ = ("epoch", "ticket", "durable")
+    __slots__ = ("epoch", "ticket", "durable", "earlier_durable")
     EPOCH_FIELD_NUMBER: _ClassVar[int]
     TICKET_FIELD_NUMBER: _ClassVar[int]
     DURABLE_FIELD_NUMBER: _ClassVar[int]
+    EARLIER_DURABLE_FIELD_NUMBER: _ClassVar[int]
     epoch: int
     ticket: int
     durable: int
-    def __init__(self, epoch: _Optional[int] = ..., ticket: _Optional[int] = ..., durable: _Optional[int] = ...) -> None: ...
+    earlier_durable: int
+    def __init__(self, epoch: _Optional[int] = ..., ticket: _Optional[int] = ..., durable: _Optional[int] = ..., earlier_durable: _Optional[int] = ...) -> None: ...
 
 class ImportPlan(_message.Message):
     __slots__ = ("token", "keep", "keys", "lengths")
