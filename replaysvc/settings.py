@@ -23,7 +23,7 @@ from replaysvc.policies import (
     Uniform,
     parts_of,
 )
-from replaysvc.schema import Field, Schema
+from replaysvc.schema import EPISODE_FLAGS, Field, Schema
 from replaysvc.units import parse_size
 
 T = TypeVar("T")
@@ -128,7 +128,12 @@ def _check_mutable(mutable: Any) -> tuple[str, ...]:
         raise SettingsError(f"mutable must list field names, not {quoted(mutable)}.") from None
     if len(names) > limits.FIELDS:
         raise SettingsError(f"mutable lists {len(names)} fields; the limit is {limits.FIELDS}.")
-    return tuple(sorted({limits.check_name("mutable field", name, SettingsError) for name in names}))
+    checked = sorted({limits.check_name("mutable field", name, SettingsError) for name in names})
+    if flags := [name for name in checked if name in EPISODE_FLAGS]:
+        raise SettingsError(
+            f"{quoted(flags[0])} cannot be mutable: episodes are indexed as they are written."
+        )
+    return tuple(checked)
 
 
 def to_plain(value: Any) -> Any:

@@ -372,3 +372,9 @@ def test_an_update_that_another_learner_overwrote_and_flushed_is_not_sent_again(
         table.update(ids[2:3], {"dyn/count": [-3]})
         table.flush()
         assert read_all(table)["dyn/count"][:4].tolist() == [-2, -1, -3, 3]
+
+
+@pytest.mark.parametrize("flag", ["is_first", "is_last", "is_terminal"])
+def test_episode_flags_cannot_be_mutable_since_the_index_would_not_follow(store, flag):
+    with pytest.raises(replaysvc.SettingsError, match=f"'{flag}' cannot be mutable"):
+        store.create_table("t", 100, mutable=["dyn/", flag])

@@ -15,7 +15,7 @@ from replaysvc.engine.upkeep import Upkeep
 from replaysvc.engine.waiting import Caller
 from replaysvc.errors import Closed, InvalidRequest, quoted
 from replaysvc.sampling.index import FIRST, LAST
-from replaysvc.schema import Array, Column, Schema
+from replaysvc.schema import EPISODE_FLAGS, Array, Column, Schema
 from replaysvc.storage import journal
 from replaysvc.storage.block import MARK, Block, merge
 from replaysvc.storage.chunk import OpenBlocks
@@ -23,7 +23,7 @@ from replaysvc.storage.directory import ChunkName
 
 _WAIT_SECONDS = 0.5  # then the writer is answered, so that it can learn what became durable
 _MIN_WINDOW = 8
-_FLAG_FIELDS = (("is_first", FIRST), ("is_last", LAST), ("is_terminal", LAST))
+_FLAG_FIELDS = tuple(zip(EPISODE_FLAGS, (FIRST, LAST, LAST), strict=True))
 
 
 class Incoming(NamedTuple):
