@@ -73,10 +73,15 @@ class Table:
         return dict(description.schema.specs) if description.has_fields else {}
 
     def configure(self, **changes: Any) -> None:
-        """Change settings, named as in `create_table`. A smaller capacity evicts at once."""
+        """Change settings, named as in `create_table`. A smaller capacity evicts at once.
+
+        With no changes, it divides the capacity anew among this store's servers.
+        """
         plain = self.settings.with_changes(changes).to_plain()
         request = pb.ConfigureTableRequest(
-            table=self.name, settings=json.dumps({key: plain[key] for key in changes})
+            table=self.name,
+            settings=json.dumps({key: plain[key] for key in changes}),
+            shards=0 if changes else 1,  # a store of shards puts in its own number
         )
         self._link.describe("ConfigureTable", request)
 
