@@ -191,6 +191,18 @@ def test_the_rate_limit_is_that_of_the_whole_table(shards):
     writer.close()
 
 
+def test_the_last_shard_gets_the_whole_capacity_back(shards, servers):
+    shards.create_table("t", 90)
+    with replaysvc.connect([servers[0].address], timeout=60) as alone:
+        table = alone.table("t")
+        table.configure(online=True)
+        write_steps(table, 0, 100)
+        assert len(table) == 30
+        table.configure()
+        write_steps(table, 0, 100)
+        assert len(table) == 90
+
+
 @pytest.mark.parametrize("fault", ["kill", "freeze"])
 def test_learners_carry_on_without_a_shard_and_it_rejoins(shards, servers, fault, caplog):
     table = shards.create_table("t", 3000, selector=replaysvc.Prioritized())

@@ -19,11 +19,13 @@ from replaysvc.storage.directory import TEMPORARY
 from replaysvc.transfer.pieces import drop_first
 from replaysvc.transfer.places import Endpoint, reach
 from replaysvc.transfer.report import Tally
-from replaysvc.transfer.stored import SHARD_FOLDER, StoredTable, Stretch
+from replaysvc.transfer.stored import SHARD_FOLDER, StoredShard, StoredTable, Stretch
 from replaysvc.transfer.writers import Writers
 from replaysvc.v1 import replay_pb2 as pb
 
 _OWED, _SETTLED = tokens.digest("priorities owed"), tokens.digest("priorities copied")
+_RECEIPT = b"RESTORED"
+_STREAMS_PER_RECEIPT = 32768
 
 
 def download(shard: Link) -> Generator[Part, None, None]:
@@ -88,12 +90,36 @@ def restore(table: StoredTable, target: Endpoint, capacity: int | None, tally: T
     shards = len(target.shards)
     fits = len(table.shards) == shards and all(shard.frozen.info.shards <= shards for shard in table.shards)
     existing = target.describe()
-    if not fits or any(one.streams for one in found) or (existing is None and capacity is not None):
+    used = any(one.streams or one.plans for one in found)
+    if not fits or used or (existing is None and capacity is not None):
         _merge(table, target, found, capacity, tally)
         return
     if existing:
         target.warn_of_overflow([shard.state.contents.steps for shard in table.shards], tally)
-    _copy([shard.parts() for shard in table.shards], target.shards, "Restoring", tally)
+    _copy([_with_receipt(shard) for shard in table.shards], target.shards, "Restoring", tally)
+
+
+def _with_receipt(shard: StoredShard) -> Iterator[Part]:
+    """A table forgets a restored stream once it is evicted, so a plan notes how far each one came."""
+    streams = [
+        stream for stream in shard.frozen.streams if stream.next and not tokens.is_imported(stream.token)
+    ]
+    for part, payload in shard.parts():
+        if part.last:
+            for first in range(0, len(streams), _STREAMS_PER_RECEIPT):
+                some = streams[first : first + _STREAMS_PER_RECEIPT]
+                keys, lengths = b"".join(s.token for s in some), [s.next for s in some]
+                token = _RECEIPT + tokens.digest(keys)[len(_RECEIPT) :]
+                yield pb.CopyPart(plans=[pb.ImportPlan(token=token, keys=keys, lengths=lengths)]), ()
+        yield part, payload
+
+
+def _restored(found: pb.Imports) -> Iterator[tuple[bytes, int]]:
+    """Each token that a receipt names, with the position that its stream had."""
+    for plan in found.plans:
+        if plan.token.startswith(_RECEIPT):
+            for number, position in enumerate(plan.lengths):
+                yield plan.keys[number * tokens.SIZE : (number + 1) * tokens.SIZE], position
 
 
 @dataclasses.dataclass
@@ -132,7 +158,7 @@ def _merge(
             to = destinations[stretch.stream.token]
             if stretch.stop <= to.position or (slices := table.read(stretch, tally)) is None:
                 continue
-            if to.position < stretch.start:
+            if to.position < stretch.start or (to.position and to.number is None):
                 writers.close(to.token)
                 _skip_to(stretch, to)
             writer = writers.switch_to(to.shard, to.token, wire.worker_from_wire(stretch.stream.worker))
@@ -158,6 +184,7 @@ def _choose_destinations(
         for shard, one in zip(shards, found, strict=True)
         for stream in one.streams
     }
+    restored = dict(sorted(entry for one in found for entry in _restored(one)))
     by_token: dict[bytes, list[Stretch]] = {}
     for stretch in stretches:
         by_token.setdefault(stretch.stream.token, []).append(stretch)
@@ -165,7 +192,12 @@ def _choose_destinations(
     for token, own in by_token.items():
         marked = tokens.for_import(token)
         emptiest = min(shards, key=incoming.__getitem__)
-        to = destinations[token] = present.get(token) or present.get(marked) or _Destination(emptiest, marked)
+        to = (
+            present.get(token)
+            or present.get(marked)
+            or _Destination(emptiest, marked, restored.get(token, 0))
+        )
+        destinations[token] = to
         incoming[to.shard] += sum(max(0, stretch.stop - max(stretch.start, to.position)) for stretch in own)
     return destinations, list(incoming.values())
 
@@ -176,7 +208,7 @@ def _skip_to(stretch: Stretch, to: _Destination) -> None:
         table=to.shard.name,
         token=to.token,
         worker=stretch.stream.worker,
-        position=stretch.start,
+        position=max(stretch.start, to.position),
         unlimited=True,
     )
     with contextlib.closing(to.shard.transport.start("Write")) as call:

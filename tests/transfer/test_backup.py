@@ -15,7 +15,7 @@ from replaysvc.transfer import export_data, import_data, native
 from replaysvc.transfer.stored import open_table
 from replaysvc.v1 import replay_pb2 as pb
 from tests.support.server import ServerProcess
-from tests.support.steps import make_steps, write_steps
+from tests.support.steps import check_streams, make_steps, write_steps
 from tests.support.waiting import in_background, wait_until
 from tests.transfer.files import fingerprint, flip_byte, held, interrupt_after, write_chain
 
@@ -93,6 +93,24 @@ def test_a_restore_is_exact_and_a_second_copy_gets_an_id_of_its_own(backend, sav
     assert contents(first) == exactly
     assert contents(second, ids=False) == but_for_ids
     assert bytes(first.sample(1, 1).step_ids[0, 0, :8]) != bytes(second.sample(1, 1).step_ids[0, 0, :8])
+
+
+def test_a_restore_is_remembered_after_its_steps_are_evicted(backend, tmp_path):
+    with replaysvc.open(tmp_path / "source") as store, store.create_table("train", 100).writer(0) as writer:
+        for name, start, stop in (("monday", 0, 100), ("tuesday", 100, 130)):
+            writer.extend(make_steps(0, start, stop))
+            writer.flush()
+            export_data(store, tmp_path / name, "train")
+    import_data(tmp_path / "monday", backend.store, "train")
+    write_steps(backend.store.table("train"), 1, 100)
+    table = backend.restart().table("train")
+    wait_until(lambda: table.stats()["streams"] == 1)
+
+    report = import_data(tmp_path / "monday", table)
+    assert (report.steps, report.already) == (0, 100)
+    assert check_streams(table) == [(1, 0, 100)]
+    assert import_data(tmp_path / "tuesday", table).steps == 30
+    assert sorted(s[1:] for s in check_streams(table)) == [(30, 100), (100, 130)]
 
 
 def test_a_restore_fills_an_unwritten_table_and_keeps_its_settings(store, saved):
