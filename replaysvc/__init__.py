@@ -1,6 +1,7 @@
 """An experience replay service for reinforcement learning that keeps its steps on disk."""
 
 from replaysvc.batch import Batch
+from replaysvc.client.batches import Batches
 from replaysvc.client.store import Store, connect, open
 from replaysvc.client.table import StreamInfo, Table
 from replaysvc.client.writer import Writer
@@ -31,6 +32,7 @@ __all__ = [
     "TLS",
     "AccessDenied",
     "Batch",
+    "Batches",
     "Closed",
     "Fifo",
     "InvalidRequest",

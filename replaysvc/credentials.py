@@ -19,25 +19,24 @@ class TLS:
     key: FilePath | None = None
     server_name: str | None = None  # the name in the server's certificate, if it is not the address
 
-    def read(self) -> tuple[bytes | None, bytes | None, bytes | None]:
-        """The contents of `ca`, `cert` and `key`, checked here since gRPC would only fail to connect."""
-        if (self.cert is None) != (self.key is None):
-            raise SettingsError("A TLS certificate and its key must be given together.")
-        context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-        files = [self.ca]
-        try:
-            if self.ca is not None:
-                context.load_verify_locations(self.ca)
-            if self.cert is not None:
-                files = [self.cert, self.key]
-                context.load_cert_chain(self.cert, self.key, password="")
-            ca, cert, key = (
-                Path(path).read_bytes() if path else None for path in (self.ca, self.cert, self.key)
-            )
-        except OSError as error:
-            names = " and ".join(map(str, files))
-            raise SettingsError(f"Cannot use {names} for TLS: {error.strerror or error}.") from None
-        return ca, cert, key
+
+def read_pems(tls: TLS) -> tuple[bytes | None, bytes | None, bytes | None]:
+    """The contents of `ca`, `cert` and `key`, checked here since gRPC would only fail to connect."""
+    if (tls.cert is None) != (tls.key is None):
+        raise SettingsError("A TLS certificate and its key must be given together.")
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    files = [tls.ca]
+    try:
+        if tls.ca is not None:
+            context.load_verify_locations(tls.ca)
+        if tls.cert is not None:
+            files = [tls.cert, tls.key]
+            context.load_cert_chain(tls.cert, tls.key, password="")
+        ca, cert, key = (Path(path).read_bytes() if path else None for path in (tls.ca, tls.cert, tls.key))
+    except OSError as error:
+        names = " and ".join(map(str, files))
+        raise SettingsError(f"Cannot use {names} for TLS: {error.strerror or error}.") from None
+    return ca, cert, key
 
 
 def check_token(token: str) -> str:

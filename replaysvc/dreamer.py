@@ -29,15 +29,15 @@ from replaysvc import (
 )
 from replaysvc.client.lifetime import EXIT_SECONDS
 from replaysvc.credentials import FilePath
+from replaysvc.dreamer_home import Home
 from replaysvc.dreamer_selectors import honoured
-from replaysvc.dreamer_table import Home, Wanted, patiently
+from replaysvc.dreamer_table import Wanted, patiently
 from replaysvc.errors import quoted
-from replaysvc.schema import Array
+from replaysvc.schema import DREAMER_LATENTS, Array
 from replaysvc.settings import TableSettings
 
 __all__ = ["Replay"]
 
-_LATENTS = ("enc/", "dyn/", "dec/")
 _MODES = ("train", "report", "eval")
 _OWN_TABLE = "replay"  # in a directory, whose path must be free to change
 
@@ -65,7 +65,7 @@ class Replay:
         address: str | None = None,
         table: str | None = None,
         latent_context: int | None = None,
-        mutable: Iterable[str] = _LATENTS,
+        mutable: Iterable[str] = DREAMER_LATENTS,
         token: str | None = None,
         tls: TLS | FilePath | bool | None = None,
     ) -> None:
@@ -76,7 +76,6 @@ class Replay:
         self.directory = directory
         self.chunksize = chunksize
         self.online = online
-        self.save_wait = save_wait
         self.name = name
         self._seed = limits.check_int("seed", seed, 0, 2**64 - 1, SettingsError)
         self._context = (
@@ -172,7 +171,7 @@ class Replay:
         if self._latent_fields is None:
             if not self.table.fields:
                 self.table.sample(1, 1, mode="eval")  # waits for the step that fixes them
-            self._latent_fields = [name for name in self.table.fields if name.startswith(_LATENTS)]
+            self._latent_fields = [name for name in self.table.fields if name.startswith(DREAMER_LATENTS)]
         return self._latent_fields
 
     def update(self, data: Mapping[str, Any]) -> None:

@@ -1,20 +1,17 @@
-"""A table whose capacity and length count windows, as DreamerV3's do, and the store that it is in."""
+"""A table whose capacity and length count windows, as DreamerV3's do."""
 
 import contextlib
 import math
-import os
-import shutil
-import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-import replaysvc
 from replaysvc import ReplayError, SettingsError, Store, TableNotFound, Unavailable, Writer, limits
 from replaysvc.client.sender import logger
 from replaysvc.client.writer import check_worker
+from replaysvc.settings import TableSettings
 
 T = TypeVar("T")
 _PUBLISH_SECONDS = 5
@@ -132,16 +129,16 @@ class WindowTable:
 
     @contextlib.contextmanager
     def importing(self, streams: int) -> Iterator[None]:
-        """Make room for up to `streams` more, and keep their steps out of the online queue."""
+        """Make room for up to `streams` more."""
         with self._lock:
-            self._fit(streams, online=False)
+            self._fit(streams)
             try:
                 yield
             finally:
                 self.refresh()
 
-    def _fit(self, more_streams: int = 0, **overrides: Any) -> None:
-        wanted, settings = self._wanted, self.table.settings
+    def _fit(self, more_streams: int = 0) -> None:
+        wanted, settings = self._wanted, TableSettings(**vars(self.table.settings))
         tail = wanted.length - 1
         own = {writer.stream for writer in self._writers}
         others = [stream for stream in self.table.streams() if stream.id not in own]
@@ -150,7 +147,7 @@ class WindowTable:
             for stream in others
             for start, stop in stream.ranges
         )
-        changes = {**wanted.settings, **overrides}
+        changes = dict(wanted.settings)
         changes["mutable"] = [*settings.mutable, *changes["mutable"]]
         if wanted.capacity is not None:
             changes["capacity"] = min(wanted.capacity + spare, limits.CAPACITY)
@@ -163,63 +160,3 @@ class WindowTable:
         # The streams of earlier runs give their spare steps back as they are evicted.
         period = max(wanted.length, self._limit // _REFITS_PER_TURNOVER)
         self._refit_at = self._added + period if others else math.inf
-
-
-class Home:
-    """A store and its tables. A directory has one in each process, which its last user closes."""
-
-    _lock = threading.RLock()  # reentrant, since a finaliser may call `leave`
-    _by_directory: dict[tuple[int, str], "Home"] = {}  # noqa: RUF012
-
-    def __init__(self, store: Store, clean_up: Callable[[], object] = lambda: None) -> None:
-        self.store = store
-        self._clean_up = clean_up
-        self._pid = os.getpid()
-        self._users = 1
-        self._tables: dict[str, WindowTable] = {}
-
-    @classmethod
-    def in_directory(cls, directory: str) -> "Home":
-        key = os.getpid(), os.path.realpath(directory)
-        with cls._lock:
-            if home := cls._by_directory.get(key):
-                home._users += 1
-                return home
-            home = cls._by_directory[key] = cls(replaysvc.open(directory), lambda: cls._by_directory.pop(key))
-            return home
-
-    @classmethod
-    def temporary(cls) -> "Home":
-        directory = tempfile.mkdtemp(prefix="replaysvc-")
-        return cls(replaysvc.open(directory), lambda: shutil.rmtree(directory, ignore_errors=True))
-
-    @classmethod
-    def on_server(cls, connect: Callable[[], Store], temporary_table: str | None) -> "Home":
-        def clean_up() -> None:
-            # Once the store is closed, or its writers would warn that their table is gone.
-            if temporary_table:
-                with contextlib.suppress(ReplayError), connect() as store:
-                    store.delete_table(temporary_table)
-
-        return cls(connect(), clean_up)
-
-    def table(self, name: str, wanted: Wanted) -> WindowTable:
-        table = self._tables.get(name) or self._tables.setdefault(name, WindowTable(self.store, name, wanted))
-        table.want(wanted)
-        return table
-
-    def leave(self) -> None:
-        if os.getpid() != self._pid:
-            return
-        if threading.current_thread().name.startswith("replaysvc"):
-            # The collector ran on a thread that closing the store would wait for.
-            threading.Thread(target=self.leave).start()
-            return
-        with self._lock:
-            self._users -= 1
-            if self._users:
-                return
-            try:
-                self.store.close()
-            finally:
-                self._clean_up()

@@ -9,14 +9,16 @@ import numpy as np
 
 from replaysvc import limits
 from replaysvc.client.table import Table
-from replaysvc.errors import InvalidRequest, ReplayError, quoted
+from replaysvc.errors import InvalidRequest, quoted
 from replaysvc.replay_buffer import ReplayBuffer
 
 try:
     from gymnasium.vector import AutoresetMode, VectorEnv
     from gymnasium.vector.utils import iterate
-except ImportError:
-    raise ReplayError('The collector needs Gymnasium: pip install "gymnasium>=1.1"') from None
+except ImportError as error:
+    raise ModuleNotFoundError(
+        "replaysvc.gymnasium needs Gymnasium 1.1: install the `gymnasium` extra."
+    ) from error
 
 __all__ = ["Collector", "Episode"]
 

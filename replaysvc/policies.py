@@ -125,10 +125,6 @@ class SamplesPerInsert(Checked):
         if self.tolerance is not None:
             self._float("tolerance", 0, 1e18)
 
-    @property
-    def slack(self) -> float:
-        return 100 * self.ratio if self.tolerance is None else self.tolerance
-
 
 @dataclass(frozen=True)
 class Reservoir(Checked):
@@ -157,8 +153,12 @@ def share_of(whole: int, shards: int) -> int:
     return -(-whole // shards)
 
 
+def slack_of(limiter: SamplesPerInsert) -> float:
+    return 100 * limiter.ratio if limiter.tolerance is None else limiter.tolerance
+
+
 def limiter_share(limiter: SamplesPerInsert, shards: int) -> SamplesPerInsert:
-    return SamplesPerInsert(limiter.ratio, share_of(limiter.min_steps, shards), limiter.slack / shards)
+    return SamplesPerInsert(limiter.ratio, share_of(limiter.min_steps, shards), slack_of(limiter) / shards)
 
 
 def side_shares(counts: Sequence[int], reservoir: Reservoir | None) -> tuple[float, float]:

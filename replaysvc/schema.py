@@ -20,6 +20,7 @@ Spec: TypeAlias = tuple[str, tuple[int, ...]]  # a dtype's name and a shape
 # By name, so that a server can store bfloat16 without ml_dtypes.
 ITEM_BYTES = {np.dtype(code).name: np.dtype(code).itemsize for code in "?bBhHiIqQefdgFDG"} | {"bfloat16": 2}
 EPISODE_FLAGS = ("is_first", "is_last", "is_terminal")
+DREAMER_LATENTS = ("enc/", "dyn/", "dec/")
 OWN_COLUMN_BYTES = 1024
 BLOCK_STEPS = 32
 BLOCK_BYTES = 1 << 20

@@ -31,7 +31,9 @@ _SELECTORS = {kind.__name__.lower(): kind for kind in (Uniform, Prioritized, Rec
 
 
 @dataclass(frozen=True)
-class TableSettings(Checked):
+class Settings:
+    """What `Table.settings` shows: the arguments of `create_table` that are in force."""
+
     capacity: int
     chunk_size: int = 1024
     online: bool = False
@@ -40,6 +42,11 @@ class TableSettings(Checked):
     limiter: SamplesPerInsert | None = None
     reservoir: Reservoir | None = None
     max_bytes: int | None = None
+
+
+@dataclass(frozen=True)
+class TableSettings(Settings, Checked):
+    """Checked settings, with what follows from them."""
 
     def __post_init__(self) -> None:
         self._int("capacity", 1, limits.CAPACITY)
@@ -67,6 +74,9 @@ class TableSettings(Checked):
                     raise SettingsError(
                         f"Fifo() serves each step once and evicts none, so it takes no {name}."
                     )
+
+    def shown(self) -> Settings:
+        return Settings(*(getattr(self, f.name) for f in dataclasses.fields(self)))
 
     @property
     def is_queue(self) -> bool:

@@ -11,15 +11,17 @@ from replaysvc.batch import Batch
 from replaysvc.client.table import Table
 from replaysvc.errors import InvalidRequest, quoted
 from replaysvc.replay_buffer import ReplayBuffer
-from replaysvc.tensors import import_torch
 from replaysvc.transitions import Transitions
+
+try:
+    from torch.utils import data as _data
+except ImportError as error:
+    raise ModuleNotFoundError("replaysvc.torch needs PyTorch: install the `torch` extra.") from error
 
 __all__ = ["ReplayDataset"]
 
-_data = import_torch().utils.data
 
-
-class ReplayDataset(_data.IterableDataset):  # type: ignore[misc, name-defined]
+class ReplayDataset(_data.IterableDataset):  # type: ignore[misc]
     """Yields whole batches of tensors, so give its DataLoader `batch_size=None`.
 
     The other arguments go to `Table.batches`, or to `ReplayBuffer.sample`. Workers need a table

@@ -8,6 +8,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from replaysvc import Closed, NotEnoughData, SamplesPerInsert, SettingsError, TableNotFound, WriteTimeout
+from replaysvc.policies import slack_of
 from replaysvc.sampling.limiter import RateLimiter
 from tests.support.steps import check_streams, check_windows, make_step, make_steps, write_steps
 from tests.support.waiting import in_background, wait_until
@@ -130,7 +131,7 @@ def test_buffers_and_prefetch_neither_distort_the_ratio_nor_deadlock(
             writer.extend(make_steps(writer.worker, writer.position, writer.position + run))
 
     acting = [in_background(act, writer) for writer in writers]
-    cost, slack = rows * length, limiter.slack
+    cost, slack = rows * length, slack_of(limiter)
     # Writers may be as far ahead as one batch needs, or as it takes for any of them to finish a window.
     ahead = max(slack, cost - slack + ratio, ratio * actors * (length + context))
     buffered = actors * (max(8, (2 * slack / ratio + min_steps + cost / ratio) / 4) + 40)

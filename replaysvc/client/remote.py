@@ -15,7 +15,7 @@ import grpc
 from replaysvc import errors, limits, wire
 from replaysvc.client.transport import Call, Reply, Transport
 from replaysvc.codec import Bytes
-from replaysvc.credentials import TLS
+from replaysvc.credentials import TLS, read_pems
 from replaysvc.errors import AccessDenied, InvalidRequest, ReplayError, Unavailable, quoted
 
 _ADDRESS = re.compile(r"(\[[0-9a-fA-F:.%\w]+\]|[\w.-]+):(\d{1,5})")
@@ -112,7 +112,7 @@ class RemoteTransport(Transport):
         self.metadata = (("authorization", f"Bearer {token}"),) if token else None
         self._arguments = address, token, tls, timeout
         self._tls = tls
-        self._pems = tls.read() if tls else None
+        self._pems = read_pems(tls) if tls else None
         self._channels: dict[int, grpc.Channel] = {}
         self._locks: dict[int, threading.Lock] = {}
 

@@ -22,7 +22,7 @@ from replaysvc.client.update import Update
 from replaysvc.client.writer import Writer, check_worker
 from replaysvc.codec import Bytes
 from replaysvc.schema import Schema, Spec
-from replaysvc.settings import TableSettings
+from replaysvc.settings import Settings
 from replaysvc.v1 import replay_pb2 as pb
 
 _TRANSITION_BATCHES_AHEAD = 4
@@ -62,9 +62,9 @@ class Table:
         return self.count_windows(1)
 
     @property
-    def settings(self) -> TableSettings:
+    def settings(self) -> Settings:
         """The arguments of `create_table` that are in force."""
-        return self._link.describe().settings
+        return self._link.describe().settings.shown()
 
     @property
     def fields(self) -> dict[str, Spec]:
@@ -77,7 +77,7 @@ class Table:
 
         With no changes, it divides the capacity anew among this store's servers.
         """
-        plain = self.settings.with_changes(changes).to_plain()
+        plain = self._link.describe().settings.with_changes(changes).to_plain()
         request = pb.ConfigureTableRequest(
             table=self.name,
             settings=json.dumps({key: plain[key] for key in changes}),

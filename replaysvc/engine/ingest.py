@@ -15,6 +15,7 @@ from replaysvc.engine.upkeep import Upkeep
 from replaysvc.engine.waiting import Caller
 from replaysvc.errors import Closed, InvalidRequest, quoted
 from replaysvc.sampling.index import FIRST, LAST
+from replaysvc.sampling.limiter import writer_window
 from replaysvc.schema import EPISODE_FLAGS, Array, Column, Schema
 from replaysvc.storage import journal
 from replaysvc.storage.block import MARK, Block, merge
@@ -22,7 +23,6 @@ from replaysvc.storage.chunk import OpenBlocks
 from replaysvc.storage.directory import ChunkName
 
 _WAIT_SECONDS = 0.5  # then the writer is answered, so that it can learn what became durable
-_MIN_WINDOW = 8
 _FLAG_FIELDS = tuple(zip(EPISODE_FLAGS, (FIRST, LAST, LAST), strict=True))
 
 
@@ -144,9 +144,9 @@ class StreamWriter:
 
     @property
     def window(self) -> int:
-        """How many steps the writer may queue, or 0 for no limit. It keeps an actor in pace too."""
+        """How many steps the writer may queue, or 0 for no limit."""
         room = self._paced_room()
-        return 0 if room is None else min(max(_MIN_WINDOW, room // 4), 1 << 20)
+        return 0 if room is None else writer_window(room)
 
     def _paced_room(self) -> int | None:
         state = self._state

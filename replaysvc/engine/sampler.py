@@ -11,6 +11,7 @@ from replaysvc.engine.upkeep import Upkeep
 from replaysvc.engine.waiting import Caller
 from replaysvc.engine.window_request import Served, WindowRequest
 from replaysvc.errors import InvalidRequest
+from replaysvc.sampling.limiter import batches_ahead
 
 _PREFETCH = 4
 _PREFETCH_OF_INDEPENDENT_ROWS = 48
@@ -27,11 +28,10 @@ class Sampler:
         return self._picker.until_served(lambda: self._attempt(request), request.draw.wait, caller)
 
     def prefetch_allowance(self, request: WindowRequest) -> int:
-        """A batch drawn ahead is charged before it is used, so it must fit within the limiter's slack."""
         settings = self._state.meta.settings
         if not request.draw.evaluation:
             if settings.limiter:
-                return min(1, int(settings.limiter.slack // (4 * request.cost)))
+                return batches_ahead(settings.limiter, request.cost)
             if settings.is_queue or settings.online:
                 return 0 if settings.is_queue else 2
         rows_depend_on_batch = settings.prioritized or (settings.reservoir and settings.reservoir.per_batch)

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from replaysvc.policies import SamplesPerInsert
+from replaysvc.policies import SamplesPerInsert, slack_of
 
 _ROUNDING = 1e-6
 
@@ -21,10 +21,20 @@ class RateLimiter:
 
     def room(self, inserted: int) -> int:
         """The steps that writers may add before they are too far ahead."""
-        earning = math.floor((self.settings.slack - self.balance) / self.settings.ratio + _ROUNDING)
+        earning = math.floor((slack_of(self.settings) - self.balance) / self.settings.ratio + _ROUNDING)
         return max(0, self.settings.min_steps - inserted) + max(0, earning)
 
     def shortfall(self, inserted: int, cost: int) -> int:
         """The steps that must be added before `cost` steps may be sampled."""
-        earning = math.ceil((cost - self.settings.slack - self.balance) / self.settings.ratio - _ROUNDING)
+        earning = math.ceil((cost - slack_of(self.settings) - self.balance) / self.settings.ratio - _ROUNDING)
         return max(0, self.settings.min_steps - inserted) + max(0, earning)
+
+
+def batches_ahead(limiter: SamplesPerInsert, cost: int) -> int:
+    """A batch drawn ahead is charged before it is used, so it must fit well within the slack."""
+    return min(1, int(slack_of(limiter) // (4 * cost)))
+
+
+def writer_window(room: int) -> int:
+    """The steps that a paced writer may queue. Few, so that its actor keeps pace too."""
+    return min(max(8, room // 4), 1 << 20)

@@ -10,7 +10,7 @@ from typing import Any
 
 import grpc
 
-from replaysvc.credentials import TLS
+from replaysvc.credentials import TLS, read_pems
 from replaysvc.errors import SettingsError, quoted
 
 _LISTEN = re.compile(r"(\[[^\]]+\]|[\w.-]*):(\d{1,5})")
@@ -57,7 +57,7 @@ class Access:
             return None
         if self.tls.cert is None or self.tls.key is None:
             raise SettingsError("TLS needs --tls-cert and --tls-key, both.")
-        ca, cert, key = self.tls.read()
+        ca, cert, key = read_pems(self.tls)
         assert cert is not None and key is not None
         return grpc.ssl_server_credentials([(key, cert)], ca, require_client_auth=ca is not None)
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from replaysvc import limits, tokens
 from replaysvc.client.values import count_steps
-from replaysvc.schema import Array, Spec
+from replaysvc.schema import DREAMER_LATENTS, Array, Spec
 from replaysvc.transfer import npz
 from replaysvc.transfer.pieces import Piece, Source, Steps, Unreadable, part_of, widened
 from replaysvc.transfer.report import Tally
@@ -21,7 +21,6 @@ from replaysvc.transfer.stored import StoredTable
 _NAME = re.compile(r"(\w+)-(\w+)-(\w+)-(\d{1,12})\.npz", re.ASCII)
 _TIME = re.compile(r"\d{8}T\d{6}")
 _STEP_ID = "stepid"
-_LATENTS = ("enc/", "dyn/", "dec/")
 _DIGITS = string.digits + string.ascii_letters
 _ID_DIGITS = 22
 _CHUNK_STEPS = 1024
@@ -83,7 +82,7 @@ def find_folders(directory: Path) -> list[Path]:
 
 def scan(directory: Path) -> Source:
     chains = [chain for folder in find_folders(directory) for chain in _rejoin(_list_chunks(folder))]
-    return Source(chains, mutable=_LATENTS)
+    return Source(chains, mutable=DREAMER_LATENTS)
 
 
 def _rejoin(chunks: list[_Chunk]) -> Iterator[list[Piece]]:

@@ -11,6 +11,7 @@ from replaysvc.client.shards.group import Group, queue_refusal, reference
 from replaysvc.client.shards.shard import Shard
 from replaysvc.client.transport import Reply
 from replaysvc.errors import InvalidRequest, NotEnoughData, SettingsError, TableNotFound, Unavailable, quoted
+from replaysvc.sampling.limiter import batches_ahead
 from replaysvc.settings import TableSettings
 from replaysvc.v1 import replay_pb2 as pb
 
@@ -115,7 +116,7 @@ class DrawCall(GroupCall):
         if self._windows:
             merged = merging.merge_windows(list(replies.values()), order, beta)
             if settings.limiter and not draw.evaluation:  # a shard judges by its own rows alone
-                merged[0].prefetch = min(1, int(settings.limiter.slack // (4 * cost)))
+                merged[0].prefetch = batches_ahead(settings.limiter, cost)
         else:
             merged = merging.merge_transitions(
                 list(replies.values()), order, beta, len(set(request.obs_keys))

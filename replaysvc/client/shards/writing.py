@@ -9,10 +9,10 @@ from replaysvc.client.shards.group import Group
 from replaysvc.client.shards.shard import Shard
 from replaysvc.client.transport import Reply
 from replaysvc.errors import TableNotFound, Unavailable, quoted
+from replaysvc.sampling.limiter import writer_window
 from replaysvc.v1 import replay_pb2 as pb
 
 _WAIT_FOR_HOME_SECONDS = 4
-_MIN_WINDOW = 8
 
 
 class WriteCall(GroupCall):
@@ -37,7 +37,7 @@ class WriteCall(GroupCall):
             self._info = reply.info
         self._accepted, self._paced = reply.accepted, reply.window > 0
         if self._paced:
-            reply.window = min(max(_MIN_WINDOW, (self._allowed_until - self._accepted) // 4), 1 << 20)
+            reply.window = writer_window(self._allowed_until - self._accepted)
         reply.stream = merging.stream_id(self._info.table_id, reply.stream)
         return reply, ()
 
