@@ -10,6 +10,7 @@ import numpy as np
 from replaysvc.errors import InvalidRequest, ReplayError, quoted
 
 STEP_BYTES = 64 << 20
+PRIORITY = float(np.finfo(np.float32).max)  # the largest finite one
 BATCH_BYTES = 2 << 30
 BATCH_SIZE = 1 << 16
 BATCH_STEPS = 1 << 24

@@ -16,6 +16,7 @@ from replaysvc import limits
 from replaysvc.client.store import Store, connect
 from replaysvc.credentials import FilePath, check_token
 from replaysvc.errors import InvalidRequest, ReplayError, SettingsError, StorageError, Unavailable, quoted
+from replaysvc.paths import as_path
 from replaysvc.units import parse_size
 
 try:
@@ -49,9 +50,7 @@ def start(
     Each shard keeps a folder under `data` on its node. Those that exist start where they are, and new
     ones go to the nodes with the fewest. They run until `stop(store)`, or until this Ray job ends.
     """
-    if not isinstance(data, str | os.PathLike) or not os.fspath(data):
-        raise InvalidRequest(f"A data directory must be a path, not {quoted(data)}.")
-    root = Path(data).expanduser().absolute()  # here, since a Ray worker has another working directory
+    root = as_path(data).absolute()  # here, since a Ray worker has another working directory
     if shards is not None:
         shards = limits.check_int("shards", shards, 1, _MAX_SHARDS)
     if port is not None:

@@ -17,6 +17,7 @@ SHARED = {
         "limits",
         "machine",
         "nested",
+        "paths",
         "policies",
         "tokens",
     ),

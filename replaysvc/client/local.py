@@ -34,11 +34,10 @@ class _LocalCall(Call):
 
 
 class LocalTransport(Transport):
-    def __init__(self, engine: Engine, *, owns_engine: bool = True) -> None:
+    def __init__(self, engine: Engine) -> None:
         super().__init__(timeout=60)
         self.name = engine.path
         self._engine = engine
-        self._owns_engine = owns_engine
         self._service = Service(engine)
         self._pid = os.getpid()
 
@@ -66,5 +65,5 @@ class LocalTransport(Transport):
 
     def close(self) -> None:
         super().close()
-        if self._owns_engine and os.getpid() == self._pid:
+        if os.getpid() == self._pid:
             self._engine.close()

@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from replaysvc import limits, wire
+from replaysvc import limits, tokens, wire
 from replaysvc.client.description import Description
 from replaysvc.client.packer import Packer
 from replaysvc.client.sender import Sender, renewed
@@ -52,7 +52,7 @@ class Outbox(Sender):
         super().__init__(transport, f"The writer of worker {quoted(worker)}")
         self._opening = pb.OpenStream(
             table=table,
-            token=token or os.urandom(16),
+            token=token or os.urandom(tokens.SIZE),
             worker=wire.worker_to_wire(worker),
             unlimited=unlimited,
         )

@@ -13,6 +13,7 @@ from replaysvc.client.transport import Transport
 from replaysvc.client.values import flatten
 from replaysvc.credentials import TLS, FilePath, check_token
 from replaysvc.errors import InvalidRequest, quoted
+from replaysvc.paths import as_path
 from replaysvc.policies import Reservoir, SamplesPerInsert, Selector, Uniform
 from replaysvc.schema import check_specs
 from replaysvc.settings import TableSettings
@@ -125,9 +126,7 @@ def open(directory: FilePath, *, cache_size: int | str = "256MiB") -> Store:
     from replaysvc.client.local import LocalTransport
     from replaysvc.engine.store import Engine
 
-    if not isinstance(directory, str | os.PathLike) or not os.fspath(directory):
-        raise InvalidRequest(f"A data directory must be a path, not {quoted(directory)}.")
-    engine = Engine(os.path.expanduser(directory), cache_size=parse_size("cache_size", cache_size))
+    engine = Engine(str(as_path(directory)), cache_size=parse_size("cache_size", cache_size))
     engine.recover()
     transport = LocalTransport(engine)
     lifetime.close_at_exit(transport)

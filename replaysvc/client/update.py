@@ -15,7 +15,6 @@ from replaysvc.v1 import replay_pb2 as pb
 
 _REQUEST_BYTES = 4 << 20  # small enough that the server stores one while the next is packed
 _REQUEST_RUNS = 4096
-_LARGEST = float(np.finfo(np.float32).max)
 
 
 class Packed(NamedTuple):
@@ -57,7 +56,7 @@ class Update:
             raise SchemaError(
                 f"priorities must not be NaN or negative, but one is {bad}. Nothing was changed."
             )
-        priorities = np.where(np.isinf(priorities), priorities, np.minimum(priorities, _LARGEST))
+        priorities = np.where(np.isinf(priorities), priorities, np.minimum(priorities, limits.PRIORITY))
         # One priority for a window goes to each of its steps.
         spread = priorities.reshape(priorities.shape + (1,) * (len(self._shape) - priorities.ndim))
         return np.broadcast_to(spread, self._shape).astype("<f4").reshape(-1)

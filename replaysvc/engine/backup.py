@@ -9,12 +9,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from replaysvc import codec, limits, tokens, wire
+from replaysvc import codec, limits, tokens
 from replaysvc.codec import Bytes
 from replaysvc.engine import imports
+from replaysvc.engine.messages import describe, stream_state
 from replaysvc.engine.patching import patched
 from replaysvc.engine.state import TableState
-from replaysvc.engine.stream import Stream
 from replaysvc.errors import Unavailable
 from replaysvc.sampling.index import PAGE, PAGE_BITS
 from replaysvc.schema import Array
@@ -33,27 +33,6 @@ _STREAMS_PER_PART = 1024
 _PIECES_PER_PART = 32768
 _PART_BYTES = 4 << 20
 _IDLE_SECONDS = 600
-
-
-def describe(state: TableState) -> pb.TableInfo:
-    meta = state.meta
-    info = pb.TableInfo(table=meta.name, table_id=meta.id, settings=json.dumps(meta.settings.to_plain()))
-    info.shards = state.counters.shards
-    if meta.schema:
-        info.fields.extend(wire.schema_to_wire(meta.schema))
-        info.block_steps = meta.schema.block_steps
-    return info
-
-
-def stream_state(stream: Stream) -> pb.StreamState:
-    return pb.StreamState(
-        id=stream.number,
-        token=stream.token,
-        worker=wire.worker_to_wire(stream.worker),
-        first=stream.first,
-        next=stream.next,
-        closed=stream.closed,
-    )
 
 
 class FrozenChunk(NamedTuple):

@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from replaysvc import codec, limits
+from replaysvc import codec, limits, tokens
 from replaysvc.codec import Bytes, Run
 from replaysvc.engine.state import TableState
-from replaysvc.engine.stream import TOKEN_BYTES, Stream
+from replaysvc.engine.stream import Stream
 from replaysvc.engine.upkeep import Upkeep
 from replaysvc.engine.waiting import Caller
 from replaysvc.errors import Closed, InvalidRequest, quoted
@@ -100,8 +100,8 @@ class StreamWriter:
         position: int,
         unlimited: bool,
     ) -> None:
-        if len(token) != TOKEN_BYTES:
-            raise InvalidRequest(f"A stream's token must have {TOKEN_BYTES} bytes, not {len(token)}.")
+        if len(token) != tokens.SIZE:
+            raise InvalidRequest(f"A stream's token must have {tokens.SIZE} bytes, not {len(token)}.")
         if isinstance(worker, str):
             limits.check_name("worker id", worker)
         limits.check_int("A stream's position", position, 0, limits.STREAM_STEPS)

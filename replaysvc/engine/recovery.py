@@ -7,9 +7,10 @@ from bisect import bisect_right
 
 import numpy as np
 
+from replaysvc import tokens
 from replaysvc.engine.resources import Resources
 from replaysvc.engine.state import Counters, TableState, logger
-from replaysvc.engine.stream import TOKEN_BYTES, Stream
+from replaysvc.engine.stream import Stream
 from replaysvc.sampling.index import AWAITING_OFFER, HELD, IN_FIFO, PAGE
 from replaysvc.sampling.reservoir import NO_THRESHOLD
 from replaysvc.storage import journal, log, meta
@@ -132,7 +133,7 @@ def _restore_stream(state: TableState, chunks: list[Found]) -> None:
     stream = contents.streams.get(name.stream)
     if stream is None or stream.tag != name.tag:
         known = next((found for found in chunks if found.token), chunks[0])
-        made_up = name.tag.to_bytes(3, "big") + os.urandom(TOKEN_BYTES - 3)
+        made_up = name.tag.to_bytes(3, "big") + os.urandom(tokens.SIZE - 3)
         stream = Stream(name.stream, bytes.fromhex(known.token) if known.token else made_up, known.worker)
         contents.add_stream(stream)
     stream.next = max(stream.next, chunks[-1].chunk.stop)

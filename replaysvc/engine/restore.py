@@ -18,7 +18,6 @@ from replaysvc import limits, tokens, wire
 from replaysvc.codec import Bytes
 from replaysvc.engine import imports
 from replaysvc.engine.ingest import check_parts
-from replaysvc.engine.state import LARGEST_PRIORITY
 from replaysvc.engine.store import Engine
 from replaysvc.engine.stream import Stream
 from replaysvc.engine.table import MAX_SHARDS
@@ -56,7 +55,7 @@ def _check_counters(text: str) -> dict[str, Any]:
     for name, value in counters.items():
         what = f"The counter {quoted(limits.check_name('counter name', name))}"
         if name in ("balance", "max_priority"):
-            low, high = (-(2.0**62), 2.0**62) if name == "balance" else (0, LARGEST_PRIORITY)
+            low, high = (-(2.0**62), 2.0**62) if name == "balance" else (0, limits.PRIORITY)
             if isinstance(value, int) and abs(value) > sys.float_info.max:
                 value = None
             counters[name] = limits.check_float(what, value, low, high)
@@ -202,10 +201,9 @@ class Restore:
         schema, settings = described.schema, described.settings
         assert schema is not None
         blocks = merge(self._blocks, schema, settings.grid(schema), settings.mutable_columns(schema))
-        about = {"table": described.name, "table_id": described.id, "fields": schema.to_layout()}
-        about |= {"worker": stream.worker, "token": stream.token.hex()}
         name = ChunkName(stream.number, stream.tag, blocks[0].start, 0)
-        self._record(journal.files_entry(added=[chunk_file.write(self._draft, name, about, blocks).name]))
+        file = chunk_file.write(self._draft, name, stream.chunk_header(described), blocks)
+        self._record(journal.files_entry(added=[file.name]))
         self._blocks, self._gathered_bytes = [], 0
 
     def _finish(self) -> None:

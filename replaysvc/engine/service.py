@@ -10,9 +10,10 @@ import numpy as np
 from replaysvc import limits, wire
 from replaysvc.codec import Bytes
 from replaysvc.engine import imports
-from replaysvc.engine.backup import Backup, describe, stream_state
+from replaysvc.engine.backup import Backup
 from replaysvc.engine.ingest import StreamWriter
 from replaysvc.engine.measure import measure
+from replaysvc.engine.messages import describe, stream_state
 from replaysvc.engine.picking import DrawRequest, Picked, Plan
 from replaysvc.engine.restore import Restore
 from replaysvc.engine.stats import list_streams, table_stats

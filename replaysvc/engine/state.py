@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from readerwriterlock.rwlock import RWLockFair
 
-from replaysvc import step_ids
+from replaysvc import limits, step_ids
 from replaysvc.engine.contents import Contents
 from replaysvc.engine.pins import Pins
 from replaysvc.engine.resources import Resources
@@ -32,7 +32,6 @@ from replaysvc.storage.meta import TableMeta
 logger = logging.getLogger("replaysvc.engine")
 _MAX_LOG_SLACK = 16 << 20
 _EPOCHS_KEPT = 8
-LARGEST_PRIORITY = float(np.finfo(np.float32).max)
 
 
 @dataclass
@@ -147,7 +146,7 @@ class TableState:
         part = self.meta.settings.prioritized
         if part is None or part.initial is None:
             return self.counters.max_priority
-        return part.initial if np.isinf(part.initial) else min(part.initial, LARGEST_PRIORITY)
+        return part.initial if np.isinf(part.initial) else min(part.initial, limits.PRIORITY)
 
     def note_priorities(self, values: Array) -> None:
         finite = values[np.isfinite(values)]

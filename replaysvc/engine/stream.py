@@ -3,12 +3,13 @@
 import time
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from typing import Any
 
+from replaysvc import tokens
 from replaysvc.storage.chunk import Chunk
 from replaysvc.storage.chunk_series import ChunkSeries
 from replaysvc.storage.journal import StreamRecord
-
-TOKEN_BYTES = 16
+from replaysvc.storage.meta import TableMeta
 
 
 @dataclass(slots=True, eq=False)
@@ -27,7 +28,7 @@ class Stream:
     tag: int = field(init=False)  # the part of its token that is in its step ids
 
     def __post_init__(self) -> None:
-        self.tag = int.from_bytes(self.token[:3], "big")
+        self.tag = tokens.tag_of(self.token)
 
     @property
     def growing_chunk(self) -> Chunk | None:
@@ -35,6 +36,12 @@ class Stream:
 
     def record(self) -> StreamRecord:
         return StreamRecord(self.number, self.token.hex(), self.worker, self.first, self.next, self.closed)
+
+    def chunk_header(self, table: TableMeta) -> dict[str, Any]:
+        """What makes one of its chunk files describe itself."""
+        assert table.schema is not None
+        about = {"table": table.name, "table_id": table.id, "fields": table.schema.to_layout()}
+        return about | {"worker": self.worker, "token": self.token.hex()}
 
     def live_spans(self) -> list[tuple[int, int]]:
         return spans_of(self.chunks, self.first)

@@ -223,14 +223,7 @@ class Upkeep:
         """
         state = self._state
         stream = state.contents.streams[name.stream]
-        about = {
-            "table": state.meta.name,
-            "table_id": state.meta.id,
-            "fields": state.schema.to_layout(),
-            "worker": stream.worker,
-            "token": stream.token.hex(),
-        }
-        file = chunk_file.write(state.directory, name, about, blocks)
+        file = chunk_file.write(state.directory, name, stream.chunk_header(state.meta), blocks)
         try:
             state.directory.sync()
         except OSError:

@@ -120,9 +120,9 @@ class StepIndex:
                 if max(self.flags[page].tobytes()) < IN_FIFO:
                     self._remove_page(key, page)
 
-    def count_held(self, stream: int, start: int, stop: int, holders: int = HELD) -> int:
+    def count_held(self, stream: int, start: int, stop: int) -> int:
         spans = self._spans(stream, start, stop)
-        return sum(int(np.count_nonzero(self.flags[self._page(k), lo:hi] & holders)) for k, lo, hi in spans)
+        return sum(int(np.count_nonzero(self.flags[self._page(k), lo:hi] & HELD)) for k, lo, hi in spans)
 
     def fill_priorities(self, stream: int, start: int, stop: int, priority: float) -> None:
         assert self.priorities is not None

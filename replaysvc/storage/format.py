@@ -21,7 +21,6 @@ class Damage(Exception):
 
     def __init__(self, name: str, problem: str) -> None:
         super().__init__(f"{name} {problem}")
-        self.name = name
 
 
 def with_checksum(data: bytes) -> bytes:

@@ -9,9 +9,10 @@ from replaysvc.client.table import Table
 from replaysvc.credentials import FilePath
 from replaysvc.engine.backup import Part
 from replaysvc.errors import InvalidRequest, ReplayError, StorageError, quoted, suggestion
+from replaysvc.paths import as_path
 from replaysvc.transfer import dreamer, episodes, foreign, minari, native, stored
 from replaysvc.transfer.importer import import_source
-from replaysvc.transfer.places import Place, as_path, directory_of, reach, table_name
+from replaysvc.transfer.places import Place, directory_of, reach, table_name
 from replaysvc.transfer.report import Report, Tally
 
 __all__ = ["Report", "export_data", "import_data"]

@@ -9,7 +9,7 @@ from pathlib import Path
 from replaysvc.errors import InvalidRequest, quoted
 from replaysvc.storage.filesystem import FileSystem
 from replaysvc.storage.lock import DirectoryLock
-from replaysvc.transfer import dreamer, minari
+from replaysvc.transfer import dreamer, minari_export
 from replaysvc.transfer.report import Tally
 from replaysvc.transfer.stored import StoredTable
 
@@ -44,7 +44,7 @@ def export(table: StoredTable, format: str, draft: Path, tally: Tally) -> None:
     if format == "dreamer":
         dreamer.export(table, files, tally)
     else:
-        minari.export(table, files, directory.resolve().name, tally)
+        minari_export.export(table, files, directory.resolve().name, tally)
     fs = FileSystem()
     for path in files.rglob("*"):
         if path.is_dir():

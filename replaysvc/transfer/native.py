@@ -225,7 +225,7 @@ def _copy_priorities(
         start = stretch.start if tokens.is_imported(to.token) else max(stretch.start, to.had)
         priorities = source.frozen.priorities(stretch.stream.id, start, stretch.stop)
         if priorities is not None and to.number is not None and len(priorities):
-            place = np.array([[to.number], [int.from_bytes(to.token[:3], "big")], [start]])
+            place = np.array([[to.number], [tokens.tag_of(to.token)], [start]])
             ids = step_ids.expand(step_ids.pack(table_ids[to.shard], *place), len(priorities))
             Table(to.shard).update(ids[0], priorities=priorities)
     for shard in shards:

@@ -17,6 +17,7 @@ from replaysvc.client.store import Store
 from replaysvc.client.table import Table
 from replaysvc.credentials import FilePath
 from replaysvc.errors import InvalidRequest, TableNotFound, quoted
+from replaysvc.paths import as_path
 from replaysvc.policies import share_of
 from replaysvc.schema import Spec
 from replaysvc.settings import TableSettings
@@ -33,12 +34,6 @@ def is_address(place: object) -> bool:
 
 def directory_of(place: object) -> Path | None:
     return as_path(place) if isinstance(place, str | os.PathLike) and not is_address(place) else None
-
-
-def as_path(path: object) -> Path:
-    if not isinstance(path, str | os.PathLike) or not os.fspath(path) or "\0" in os.fsdecode(path):
-        raise InvalidRequest(f"A directory must be a path, not {quoted(path)}.")
-    return Path(os.fsdecode(path)).expanduser()
 
 
 def table_name(place: Place, name: str | None) -> str:

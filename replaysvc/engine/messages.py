@@ -1,0 +1,29 @@
+"""Tables and streams, as the proto describes them."""
+
+import json
+
+from replaysvc import wire
+from replaysvc.engine.state import TableState
+from replaysvc.engine.stream import Stream
+from replaysvc.v1 import replay_pb2 as pb
+
+
+def describe(state: TableState) -> pb.TableInfo:
+    meta = state.meta
+    info = pb.TableInfo(table=meta.name, table_id=meta.id, settings=json.dumps(meta.settings.to_plain()))
+    info.shards = state.counters.shards
+    if meta.schema:
+        info.fields.extend(wire.schema_to_wire(meta.schema))
+        info.block_steps = meta.schema.block_steps
+    return info
+
+
+def stream_state(stream: Stream) -> pb.StreamState:
+    return pb.StreamState(
+        id=stream.number,
+        token=stream.token,
+        worker=wire.worker_to_wire(stream.worker),
+        first=stream.first,
+        next=stream.next,
+        closed=stream.closed,
+    )
