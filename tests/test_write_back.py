@@ -222,6 +222,14 @@ def test_a_refusal_in_the_background_reaches_the_learner_once(shared_server, cal
             operator.delete_table("t")
 
 
+def test_deleting_a_table_lets_its_unflushed_updates_go_without_a_warning(tmp_path, recwarn):
+    with replaysvc.open(tmp_path) as store:
+        table = filled(store)
+        table.update(read_all(table).step_ids, {"dyn/deter": noise(0, 100)})
+        store.delete_table("t")
+    assert [str(warning.message) for warning in recwarn] == []
+
+
 def test_an_update_of_a_deleted_table_is_reported(store):
     table = filled(store)
     ids = read_all(table).step_ids

@@ -19,6 +19,9 @@ def run(arguments: argparse.Namespace) -> int:
             print(f"  DAMAGED in {report.path}: {problem}")
         if report.set_aside_earlier:
             print(f"  Set aside earlier, in {report.path}/damaged: {report.set_aside_earlier}")
+    if not reports:
+        print(f"{arguments.directory} holds no tables, so nothing was checked.")
+        return 0
     problems = sum(len(report.problems) for report in reports)
     print(f"Damaged files: {problems}." if problems else "No damage found.")
     return 1 if problems else 0

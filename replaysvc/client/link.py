@@ -126,5 +126,12 @@ class Link:
         if updater := self._updaters.get((os.getpid(), self.transport)):
             updater.wait_until_applied(self.transport.timeout if patience is None else patience)
 
+    def delete(self) -> None:
+        """Its unflushed updates go with it, and nobody need be warned of them."""
+        self.ask("DeleteTable")
+        for key in [key for key in list(self._updaters) if key[0] == os.getpid()]:
+            if updater := self._updaters.pop(key, None):
+                updater.stop()
+
     def flush(self, timeout: float) -> None:
         self._updater(self.transport).flush(timeout)

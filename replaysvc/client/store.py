@@ -73,7 +73,7 @@ class Store:
 
     def delete_table(self, name: str) -> None:
         """Delete a table and its files."""
-        self._link(name).ask("DeleteTable")
+        self._link(name).delete()
 
     def close(self) -> None:
         """Flush and close its writers, waiting 10 seconds at most, and let go of everything."""
