@@ -54,7 +54,7 @@ class TableState:
     """Locks are taken in this order: a chunk's lock, `mutex`, the index lock.
 
     `mutex` orders the changes that are logged, so the log replays them as they happened.
-    The index lock is a reader-writer lock over `contents`, and is never held across I/O.
+    The index lock is a reader-writer lock over `contents`, never held across a read or a sync.
     A logged change holds both; holding either one is enough to read what is logged.
     """
 
