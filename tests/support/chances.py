@@ -7,6 +7,7 @@ import numpy as np
 from scipy.stats import chisquare
 
 from replaysvc import Mixture, Prioritized, Recency
+from replaysvc.settings import TableSettings
 
 
 def assert_frequencies(drawn, chances):
@@ -46,7 +47,7 @@ class Mirror:
         )
         self.writers[worker].flush()
         self.lengths[worker] += count
-        settings = self.table.settings
+        settings = TableSettings(**vars(self.table.settings))
         initial = getattr(settings.prioritized, "initial", None)
         for position in t.tolist():
             self.arrivals[worker, position] = self.inserted
@@ -101,7 +102,7 @@ class Mirror:
 
     def check(self, length, *, rows=2000, within_episode=False, beta=None, rtol=1e-9):
         """Compare one large batch's frequencies, probabilities and weights with the exact ones."""
-        settings = self.table.settings
+        settings = TableSettings(**vars(self.table.settings))
         chances = self.chances(settings.selector, length, within_episode)
         assert self.table.count_windows(length, within_episode=within_episode) == len(chances)
         batch = self.table.sample(

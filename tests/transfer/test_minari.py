@@ -7,8 +7,7 @@ import numpy as np
 import pytest
 
 import replaysvc
-from replaysvc.transfer import export_data, import_data
-from replaysvc.transfer import minari as minari_format
+from replaysvc.transfer import export_data, import_data, minari_export
 from tests.support.steps import make_steps
 from tests.transfer.files import fingerprint, interrupt_after
 
@@ -80,7 +79,7 @@ def test_a_dataset_reads_as_its_own_transitions(store, cartpole, monkeypatch):
 
 
 def test_a_round_trip_gives_the_same_episodes(store, cartpole, tmp_path, monkeypatch):
-    monkeypatch.setattr(minari_format, "SLICE_BYTES", 300)
+    monkeypatch.setattr(minari_export, "SLICE_BYTES", 300)
     import_data(cartpole / "data", store, "train")
     monkeypatch.chdir(tmp_path)
     export_data(store, "again-v2", "train", format="minari")
@@ -126,8 +125,8 @@ def test_dreamer_rows_are_exported_with_the_action_taken_at_them(tmp_path, monke
             t = np.arange(80)
             writer.extend(make_steps(0, 0, 80) | {"action": t - 1000, "is_terminal": t == 32, "dyn/deter": t})
         export_data(table, tmp_path / "out", format="minari")
-        monkeypatch.setattr(minari_format, "SLICE_BYTES", 5000)
-        monkeypatch.setattr(minari_format, "_EXPORTED_EPISODE_BYTES", 10_000)
+        monkeypatch.setattr(minari_export, "SLICE_BYTES", 5000)
+        monkeypatch.setattr(minari_export, "_EXPORTED_EPISODE_BYTES", 10_000)
         export_data(table, tmp_path / "cut", format="minari")
     episodes = episodes_of(tmp_path / "out")
     assert [(e.observations["t"][0], len(e), e.terminations[-1]) for e in episodes] == [
