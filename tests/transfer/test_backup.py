@@ -96,15 +96,16 @@ def test_a_restore_is_exact_and_a_second_copy_gets_an_id_of_its_own(backend, sav
 
 
 def test_a_restore_is_remembered_after_its_steps_are_evicted(backend, tmp_path):
-    with replaysvc.open(tmp_path / "source") as store, store.create_table("train", 100).writer(0) as writer:
+    with replaysvc.open(tmp_path / "source") as store:
         for name, start, stop in (("monday", 0, 100), ("tuesday", 100, 130)):
-            writer.extend(make_steps(0, start, stop))
-            writer.flush()
+            # One stream, closed in each backup: only closed ones are ever forgotten.
+            with store.create_table("train", 100)._import_writer(0, bytes(range(16))) as writer:
+                writer.extend(make_steps(0, start, stop))
             export_data(store, tmp_path / name, "train")
     import_data(tmp_path / "monday", backend.store, "train")
     write_steps(backend.store.table("train"), 1, 100)
     table = backend.restart().table("train")
-    wait_until(lambda: table.stats()["streams"] == 1)
+    wait_until(lambda: len(table._link.ask("ListImports").streams) == 1)
 
     report = import_data(tmp_path / "monday", table)
     assert (report.steps, report.already) == (0, 100)
