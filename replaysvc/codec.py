@@ -251,20 +251,21 @@ def cut(part: Bytes, column: Column, skip: int, take: int) -> Bytes:
 
 def join(parts: list[Bytes], column: Column, *, quick: bool) -> bytes:
     """Consecutive parts as one."""
-    if len(parts) == 1:
-        return bytes(parts[0])
-    headers = [HEADER.unpack_from(part) for part in parts]
-    rows = sum(header[1] for header in headers)
-    if quick and all(header[2] == HALVED for header in headers) and headers[0][0] >= _PROBE_BYTES // 4:
-        payloads = [memoryview(part)[HEADER.size :] for part in parts]
-        if not _shrinks_a_lot(payloads[0]):
-            return b"".join((HEADER.pack(sum(map(len, payloads)), rows, HALVED), *payloads))
-    return encode(decode([Run(b"".join(parts), 0, rows)], column.row_bytes), column, quick=quick)
+    return join_runs([Run(part, 0, rows_in(part)) for part in parts], column, quick=quick)
 
 
-def join_runs(runs: list[Run], column: Column) -> bytes:
-    """Runs of one part each as one part, packed quickly. Compressed rows are recoded only once."""
+def join_runs(runs: list[Run], column: Column, *, quick: bool = True) -> bytes:
+    """Runs of one part each, as one part."""
     headers = [HEADER.unpack_from(run.data) for run in runs]
-    if (len(runs) > 1 or runs[0].take < headers[0][1]) and any(header[2] & ZSTD for header in headers):
-        return encode(decode(runs, column.row_bytes), column, quick=True)
-    return join([cut(data, column, skip, take) for data, skip, take in runs], column, quick=True)
+    if len(runs) == 1 and runs[0].take == headers[0][1]:
+        return bytes(runs[0].data)
+    if quick and all(header[2] == HALVED for header in headers):
+        width = column.row_bytes // 2
+        payloads = [
+            memoryview(data)[HEADER.size + skip * width :][: take * width] for data, skip, take in runs
+        ]
+        largest = max(payloads, key=len)
+        if len(largest) >= _PROBE_BYTES // 4 and not _shrinks_a_lot(largest):
+            header = HEADER.pack(sum(map(len, payloads)), sum(run.take for run in runs), HALVED)
+            return b"".join((header, *payloads))
+    return encode(decode(runs, column.row_bytes), column, quick=quick)

@@ -93,7 +93,7 @@ class Frozen:
                 return blocks
             if chunk.patch_index is None:
                 raise Damage(chunk.patch.name, "is damaged or missing")
-            return [patched(block, chunk.patch, chunk.patch_index, schema) for block in blocks]
+            return patched(blocks, chunk.patch, chunk.patch_index, schema)
         except codec.BadPart as error:
             raise Damage(file_name, f"has a bad part: {error}") from None
         except OSError as error:

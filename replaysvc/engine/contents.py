@@ -38,6 +38,7 @@ class Contents:
         self.chunk_count = 0
         self.chunk_steps = 0
         self.file_bytes = 0
+        self.patch_bytes = 0  # among those
         self.open_bytes = 0
         self.unsealed: dict[Chunk, None] = {}  # oldest first
         self.dropped: list[Chunk] = []
@@ -116,7 +117,7 @@ class Contents:
 
     def recount(self, chunk: Chunk) -> None:
         """Update the books after a chunk's version changed."""
-        on_disk = in_memory = 0
+        on_disk = in_memory = in_patch = 0
         body, patch = chunk.version
         if chunk.dropped or not isinstance(body, OpenBlocks):
             self.unsealed.pop(chunk, None)
@@ -124,10 +125,12 @@ class Contents:
             self.unsealed[chunk] = None
             in_memory = body.size + _BLOCK_OVERHEAD * len(body.blocks)
         if not chunk.dropped:
-            on_disk = (0 if isinstance(body, OpenBlocks) else body.size) + (patch.size if patch else 0)
+            in_patch = patch.size if patch else 0
+            on_disk = (0 if isinstance(body, OpenBlocks) else body.size) + in_patch
         self.file_bytes += on_disk - chunk.counted[0]
         self.open_bytes += in_memory - chunk.counted[1]
-        chunk.counted = on_disk, in_memory
+        self.patch_bytes += in_patch - chunk.counted[2]
+        chunk.counted = on_disk, in_memory, in_patch
 
     # Eviction
 

@@ -2,7 +2,9 @@
 
 import threading
 import time
+from collections import deque
 from collections.abc import Sequence
+from functools import partial
 
 from replaysvc import codec
 from replaysvc.codec import Run
@@ -17,25 +19,27 @@ from replaysvc.storage.chunk_file import ChunkFile
 from replaysvc.storage.format import Damage
 from replaysvc.storage.patch import Patch, Rewrite
 
-# A patch is folded at this fraction of its chunk's size. That bounds the disk at 1.8 times
-# the live bytes, and costs 1.25 bytes of folding for each byte of update.
-_FOLD_AT = 0.8
+# A table's patches may take a share of its chunks' size, and beyond that the most swollen are
+# folded. They have then grown to about twice the share, so a larger share means less folding.
+_MIN_SHARE, _MAX_SHARE = 0.4, 0.7
+_RAW_SHARE = 0.55  # more than the least share only while the table stays below this of its raw size
+_ALWAYS_FOLD_AT = 2.0
 _MIN_FOLD_BYTES = 16 << 10
 _MAX_PARTS = 512
 # Folding seals a growing chunk short, so it is put off for longer.
 _MIN_GROWING_FOLD_BYTES = 4 << 20
-_HOLD_BACK_AT = 5  # times overdue: the updater then folds, and so waits for the disk
+_HOLD_BACK_AT = 2.5  # times overdue: the updater then folds, and so waits for the disk
 _SYNC_SECONDS = 30
 
 
-def _overdue(chunk: Chunk) -> float:
-    """1 or more once a chunk's patch should be folded."""
+def _overdue(chunk: Chunk, fold_at: float = _ALWAYS_FOLD_AT) -> float:
+    """1 or more once a chunk's patch should be folded, which is at `fold_at` times the chunk's size."""
     body, patch = chunk.version
     if patch is None or chunk.dropped:
         return 0
     if patch.broken:
         return _HOLD_BACK_AT
-    due = max(2 * body.size, _MIN_GROWING_FOLD_BYTES) if chunk.growing else _FOLD_AT * body.size
+    due = max(2 * body.size, _MIN_GROWING_FOLD_BYTES) if chunk.growing else fold_at * body.size
     return max(patch.size / max(due, _MIN_FOLD_BYTES), patch.parts / _MAX_PARTS)
 
 
@@ -50,6 +54,13 @@ class Patching:
         self._wake = threading.Event()
         self._thread: threading.Thread | None = None
         self.durable_ticket = 0
+
+    def _fold_at(self) -> float:
+        contents = self._state.contents
+        packed = max(1, contents.file_bytes + contents.open_bytes - contents.patch_bytes)
+        raw = contents.chunk_steps * schema.step_bytes if (schema := self._state.meta.schema) else 0
+        share = min(max(_RAW_SHARE * raw / packed - 1, _MIN_SHARE), _MAX_SHARE)
+        return share if contents.patch_bytes > share * packed else _ALWAYS_FOLD_AT
 
     def make_writable(self, chunk: Chunk) -> None:
         """A patch whose fsync failed takes no more, so fold it first. The caller holds no lock."""
@@ -71,9 +82,10 @@ class Patching:
                 chunk.version = chunk.body, patch
                 state.contents.recount(chunk)
                 state.unsynced_patches.add(chunk)
-                if _overdue(chunk) >= 1:
+                if _overdue(chunk, _MIN_SHARE) >= 1:
                     self._to_fold.add(chunk)
-                    self._wake.set()
+                    if _overdue(chunk, self._fold_at()) >= 1:
+                        self._wake.set()
 
     def after_update(self, chunks: Sequence[Chunk]) -> None:
         with self._state.mutex:
@@ -95,13 +107,14 @@ class Patching:
         while state.ended is None:
             self._wake.clear()
             with state.mutex:
-                self._to_fold = {chunk for chunk in self._to_fold if _overdue(chunk) >= 1}
-                worst = max(self._to_fold, key=_overdue, default=None)
+                self._to_fold = {chunk for chunk in self._to_fold if chunk.version[1] and not chunk.dropped}
+                swollen, overdue = list(self._to_fold), partial(_overdue, fold_at=self._fold_at())
+            worst = max(swollen, key=overdue, default=None)
             try:
                 if time.monotonic() - last_flush > _SYNC_SECONDS:
                     last_flush = time.monotonic()
                     self.flush(fold=False)
-                elif worst:
+                elif worst and overdue(worst) >= 1:
                     self.fold(worst)
                 else:
                     self._wake.wait(1)
@@ -116,8 +129,8 @@ class Patching:
         with self._flush_lock:
             with state.mutex:
                 ticket, chunks = state.counters.update_ticket, list(state.unsynced_patches)
-            for chunk in chunks:
-                if _overdue(chunk) >= (1 if fold else _HOLD_BACK_AT):
+            for chunk in sorted(chunks, key=partial(_overdue, fold_at=_MIN_SHARE), reverse=True):
+                if _overdue(chunk) >= _HOLD_BACK_AT or (fold and _overdue(chunk, self._fold_at()) >= 1):
                     self._fold_or_leave(chunk)
                 self._sync(chunk)
             with state.mutex:
@@ -165,7 +178,7 @@ class Patching:
             self._upkeep.seal(chunk)
         try:
             with chunk.lock:
-                if _overdue(chunk) < 1:
+                if _overdue(chunk, _MIN_SHARE) < 1:
                     return
                 name = chunk.name._replace(generation=chunk.name.generation + 1)
 
@@ -186,18 +199,30 @@ class Patching:
         try:
             loaded = chunk_file.load(self._state.directory, chunk.name)
             index = patch.index()
-            blocks = loaded.file.blocks(loaded.marks)
-            return [patched(block, patch, index, self._state.schema) for block in blocks]
+            return patched(loaded.file.blocks(loaded.marks), patch, index, self._state.schema)
         except (Damage, OSError) as error:
             raise chunk.blame(error) from None
 
 
-def patched(block: Block, patch: Patch, index: Array, schema: Schema) -> Block:
-    parts = []
-    for column, part in zip(schema.columns, block.parts, strict=True):
-        runs = [
-            run or Run(part, low - block.start, high - low)
-            for low, high, run in patch.overlay(index, column.index, block.start, block.stop)
-        ]
-        parts.append(codec.join_runs(runs, column))
-    return block._replace(parts=tuple(parts))
+def patched(blocks: Sequence[Block], patch: Patch, index: Array, schema: Schema) -> list[Block]:
+    columns = []
+    for column in schema.columns:
+        # One pass over the whole chunk, since a rewritten part usually reaches into two blocks.
+        cover = deque(patch.overlay(index, column.index, blocks[0].start, blocks[-1].stop))
+        parts = []
+        for block in blocks:
+            runs, at = [], block.start
+            while at < block.stop:
+                low, high, run = cover[0]
+                end = min(high, block.stop)
+                if run is None:
+                    runs.append(Run(block.parts[column.index], at - block.start, end - at))
+                else:
+                    runs.append(Run(run.data, run.skip + at - low, end - at))
+                if (at := end) == high:
+                    cover.popleft()
+            parts.append(codec.join_runs(runs, column))
+        columns.append(parts)
+    return [
+        block._replace(parts=parts) for block, parts in zip(blocks, zip(*columns, strict=True), strict=True)
+    ]

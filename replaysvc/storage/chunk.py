@@ -66,7 +66,7 @@ class Chunk:
         self.version: tuple[ChunkFile | OpenBlocks, Patch | None] = body, None
         self.growing = False
         self.dropped = False
-        self.counted = (0, 0)  # the bytes on disk and in memory that its table has on its books
+        self.counted = (0, 0, 0)  # on its table's books: bytes on disk, in memory, and in its patch
         self.lock = threading.Lock()
 
     @property

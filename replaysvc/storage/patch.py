@@ -15,7 +15,7 @@ from typing import NamedTuple
 import numpy as np
 
 from replaysvc import limits
-from replaysvc.checksum import crc32
+from replaysvc.checksum import crc32, crc32_combine
 from replaysvc.codec import Bytes, Run
 from replaysvc.schema import Array
 from replaysvc.storage import format, records
@@ -105,8 +105,12 @@ class Patch:
             self._fsync(file)
         entries, rows, end = [], [], self.size
         for start, stop, parts in rewrites:
-            label = b"".join(_PART.pack(start, stop, col, len(part), crc32(part)) for col, part in parts)
-            entries.append(records.Entry(label, [part for _, part in parts]))
+            label, whole = b"", 0
+            for column, part in parts:
+                checksum = crc32(part)
+                label += _PART.pack(start, stop, column, len(part), checksum)
+                whole = crc32_combine(whole, checksum, len(part))
+            entries.append(records.Entry(label, [part for _, part in parts], whole))
             end += entries[-1].size
             rows += _index_rows(label, end - sum(len(part) for _, part in parts))
         self._torn = True
@@ -154,11 +158,13 @@ class Patch:
             owner[max(part[_START] - start, 0) : part[_STOP] - start] = number
         edges = [0, *(np.flatnonzero(owner[1:] != owner[:-1]) + 1).tolist(), len(owner)]
         cover: list[tuple[int, int, Run | None]] = []
+        data: dict[int, bytes] = {}
         for low, high in itertools.pairwise(edges):
             run = None
-            if owner[low] >= 0:
-                part = parts[owner[low]]
-                run = Run(self.read_part(part), start + low - part[_START], high - low)
+            if (number := int(owner[low])) >= 0:
+                if number not in data:
+                    data[number] = self.read_part(parts[number])
+                run = Run(data[number], start + low - parts[number][_START], high - low)
             cover.append((start + low, start + high, run))
         return cover
 

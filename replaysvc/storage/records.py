@@ -28,6 +28,7 @@ class Entry(NamedTuple):
 
     label: bytes
     payload: Sequence[Bytes] = ()
+    checksum: int | None = None  # of the payload, if the caller has it already
 
     @property
     def size(self) -> int:
@@ -71,9 +72,10 @@ def append(file: File, offset: int, entries: Sequence[Entry]) -> int:
     pieces: list[Bytes] = []
     end = offset
     for entry in entries:
-        checksum = 0
-        for piece in entry.payload:
-            checksum = crc32(piece, checksum)
+        if (checksum := entry.checksum) is None:
+            checksum = 0
+            for piece in entry.payload:
+                checksum = crc32(piece, checksum)
         sizes = _SIZES.pack(_MARKER, len(entry.label), sum(map(len, entry.payload)), checksum)
         pieces += [sizes + _frame_checksum(sizes, entry.label, end) + entry.label, *entry.payload]
         end += entry.size
