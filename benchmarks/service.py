@@ -18,7 +18,7 @@ class Service:
         self.folder = folder or bench.folder()
         self._log = bench.folder() / "server.log"
         self._port = free_port()
-        self._address = f"127.0.0.1:{self._port}"
+        self.address = f"127.0.0.1:{self._port}"
         self._start()
         bench.stack.callback(self._stop_server)
         self.client = self.new_client()
@@ -45,10 +45,10 @@ class Service:
         return self._process.pid
 
     def new_client(self) -> Worker:
-        return self._bench.worker(None, "replaysvc.Client", self._address, self.pid)
+        return self._bench.worker(None, "replaysvc.Client", self.address, self.pid)
 
     def _start(self) -> None:
-        flags = ["--data", str(self.folder), "--listen", self._address, "--cache-size", self._cache_size]
+        flags = ["--data", str(self.folder), "--listen", self.address, "--cache-size", self._cache_size]
         with self._log.open("w") as log:
             self._process = subprocess.Popen(
                 [sys.executable, "-m", "replaysvc", "serve", *flags], stdout=log, stderr=log
@@ -67,7 +67,7 @@ class Service:
         self._process.kill()
         self._process.wait()
         self._start()
-        self.client.call("attach", self._address, self.pid)
+        self.client.call("attach", self.address, self.pid)
         self.client.call("latency", 1)
         return time.perf_counter() - start
 

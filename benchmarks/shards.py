@@ -29,7 +29,7 @@ CACHE_BYTES = 256 << 20
 class Shards:
     def __init__(self, bench: Bench, count: int) -> None:
         self.services = [Service(bench) for _ in range(count)]
-        addresses = [service._address for service in self.services]
+        addresses = [service.address for service in self.services]
         self.store = bench.stack.enter_context(replaysvc.connect(addresses, timeout=300))
 
     def cpu_per_unit(self, work: Callable[[], int]) -> float:
@@ -113,7 +113,7 @@ def footprint(bench: Bench, actors: int = 100) -> dict[str, float]:
         idle, disk = linux.peak_rss(service.pid), table.stats()["stored_bytes"] / steps
         before = linux.heap(service.pid)
         for worker in range(actors):
-            store = clients.enter_context(replaysvc.connect(service._address))
+            store = clients.enter_context(replaysvc.connect(service.address))
             writer = store.table("footprint").writer(worker)
             writer.extend(next(datasets.slabs("atari", 1000)))
             writer.flush()

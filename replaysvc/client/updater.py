@@ -4,6 +4,7 @@ import contextlib
 import os
 from collections import deque
 from collections.abc import Iterator
+from itertools import islice
 
 from replaysvc.client.sender import Sender, logger, renewed
 from replaysvc.client.transport import Transport
@@ -20,6 +21,7 @@ from replaysvc.errors import (
 from replaysvc.v1 import replay_pb2 as pb
 
 _QUEUED_BYTES = 128 << 20
+_IN_FLIGHT = 3  # so that the server stores one request while the next ones travel
 _RETAINED_BYTES = 64 << 20
 _RETAINED_REQUESTS = 512
 
@@ -38,6 +40,7 @@ class Updater(Sender):
         self._retained: deque[tuple[int, Packed]] = deque()  # with their tickets
         self._queued_bytes = self._retained_bytes = 0
         self._submitted = self._applied = 0
+        self._in_flight = 0  # at the front of the queue, and sent on the present call
         self._epoch: int | None = None
         self._forgotten_ticket = 0  # the latest that was let go before it was durable
         self._refusal: ReplayError | None = None
@@ -129,11 +132,11 @@ class Updater(Sender):
                     return
                 # Not for good: the collector may call `retire` on this very thread, just before the wait.
                 self._changed.wait(60)
-            packed = self._queue[0]
+            packed, *_ = upcoming = list(islice(self._queue, _IN_FLIGHT))
         try:
             if self._call is None:
                 self._reconnect()
-            reply = self._exchange(packed)
+            reply = self._next_reply(upcoming)
             if reply.epoch != self._epoch:  # the table was made anew, and what we kept was the old one's
                 self._epoch, self._forgotten_ticket = reply.epoch, 0
                 self._retained, self._retained_bytes = deque(), 0
@@ -149,13 +152,22 @@ class Updater(Sender):
                 self._retain(packed, reply)
             self._changed.notify_all()
 
+    def _next_reply(self, upcoming: list[Packed]) -> pb.UpdateReply:
+        """To the first of them. The server carries out none of those behind one that fails."""
+        assert self._call is not None
+        for packed in upcoming[self._in_flight :]:
+            self._call.send(packed.request, packed.payload)
+        self._in_flight = len(upcoming) - 1
+        reply: pb.UpdateReply = self._call.receive()[0]
+        return reply
+
     def _exchange(self, packed: Packed) -> pb.UpdateReply:
         assert self._call is not None
         reply: pb.UpdateReply = self._call.exchange(packed.request, packed.payload)[0]
         return reply
 
     def _reconnect(self) -> None:
-        self._call = self._transport.start("Update")
+        self._call, self._in_flight = self._transport.start("Update"), 0
         reply = self._exchange(Packed(pb.UpdateRequest(table=self._table, earlier_epoch=self._epoch), []))
         if self._epoch not in (None, reply.epoch):
             self._unconfirmed |= self._forgotten_ticket > reply.earlier_durable
