@@ -146,7 +146,7 @@ def test_folding_never_gives_damaged_bytes_a_new_checksum(tmp_path, harm):
         table = store.table("main")
         window = table.read(0, 80, 96)
         file, content = harm_file(tmp_path, "080-0.chunk", harm)
-        for version in (8, 9):
+        for version in range(8, 16):
             rewrite(table, window, version)
         table.flush()
         assert table.stats()["damaged_files"] == 1

@@ -1,13 +1,17 @@
 """Ten million steps beside one million. Steps are four floats wide, so that decoding hides nothing."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
+from statistics import median
 
 from benchmarks.bench import Bench
 from benchmarks.figures import Figure
 from benchmarks.service import Service
 
 SIZES = (10_000_000, 1_000_000)
+# A machine's speed drifts by more than the sizes differ, so they take many short turns in each round.
+TURNS = 10
 
 
 def scale(bench: Bench) -> Iterator[Figure]:
@@ -22,6 +26,13 @@ def _compare(bench: Bench, layout: str, stream_length: int) -> Iterator[Figure]:
     services = [Service.filled(bench, "tiny", steps, streams=streams(steps)) for steps in SIZES]
     clients = [service.client for service in services]
 
+    def in_turns(*call: object) -> list[list[float]]:
+        """Each size's figure for every round: the median of its turns."""
+        turns = replace(bench, rounds=bench.rounds * TURNS).interleave(
+            *(partial(c.call, *call) for c in clients)
+        )
+        return [[median(own[at : at + TURNS]) for at in range(0, len(own), TURNS)] for own in turns]
+
     def select(selector: str) -> None:
         for client in clients:
             client.call("select", selector)
@@ -30,17 +41,14 @@ def _compare(bench: Bench, layout: str, stream_length: int) -> Iterator[Figure]:
     def latency(selector: str) -> Figure:
         select(selector)
         # `Fifo` serves a window once, and the smaller table must last for every round.
-        calls = max(1, 800 // bench.rounds)
-        large, small = bench.interleave(*(partial(client.call, "latency", calls) for client in clients))
+        large, small = in_turns("latency", max(1, 800 // (bench.rounds * TURNS)))
         name = f"{selector} latency at 10M steps, {layout}"
         return Figure(name, "ms", large, "at 1M", small, 1.25, lower_is_better=True, peer=False)
 
     yield from map(latency, ("Uniform", "Prioritized", "Recency", "Mixture"))
     select("Uniform")
-    extra = 100_000
-    large, small = bench.interleave(
-        *(partial(c.call, "fill", "tiny", extra, streams(extra)) for c in clients)
-    )
+    extra = 32_000
+    large, small = in_turns("fill", "tiny", extra, streams(extra))
     yield Figure(f"Insert at 10M steps, {layout}", "steps/s", large, "at 1M", small, 1, peer=False)
     yield latency("Fifo")  # Last, as it uses the steps up.
     for service in services:
