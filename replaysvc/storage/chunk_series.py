@@ -1,12 +1,11 @@
 """One stream's chunks, as they were at one moment."""
 
+from array import array
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
-from operator import attrgetter
 
 from replaysvc.storage.chunk import Chunk
 
-_START, _STOP = attrgetter("start"), attrgetter("stop")
 _STALE_SHARE = 16  # a list is copied once one in this many of its chunks has been dropped
 
 
@@ -17,10 +16,13 @@ class ChunkSeries:
     therefore cost the same however long the stream is. Only the newest series may be extended.
     """
 
-    __slots__ = ("_all", "_high", "_low")
+    __slots__ = ("_all", "_high", "_low", "_starts")
 
-    def __init__(self, chunks: list[Chunk] | None = None, low: int = 0) -> None:
+    def __init__(
+        self, chunks: list[Chunk] | None = None, starts: "array[int] | None" = None, low: int = 0
+    ) -> None:
         self._all = [] if chunks is None else chunks
+        self._starts = array("q") if starts is None else starts  # packed, so that a search stays in the cache
         self._low, self._high = low, len(self._all)
 
     def __len__(self) -> int:
@@ -33,31 +35,38 @@ class ChunkSeries:
     def last(self) -> Chunk | None:
         return self._all[self._high - 1] if self._high > self._low else None
 
+    def _index_from(self, position: int) -> int:
+        at = bisect_right(self._starts, position, self._low, self._high)
+        return at - 1 if at > self._low and self._all[at - 1].stop > position else at
+
     def overlapping(self, start: int, stop: int) -> list[Chunk]:
         """Those that hold a step of [start, stop)."""
-        chunks = self._all
-        first = bisect_right(chunks, start, self._low, self._high, key=_STOP)
-        if first < self._high and chunks[first].start < stop <= chunks[first].stop:
-            return [chunks[first]]
-        return chunks[first : bisect_left(chunks, stop, first, self._high, key=_START)]
+        first = self._index_from(start)
+        if first < self._high and (chunk := self._all[first]).start < stop <= chunk.stop:
+            return [chunk]
+        return self._all[first : bisect_left(self._starts, stop, first, self._high)]
 
     def first_from(self, position: int) -> Chunk | None:
         """The chunk that holds `position`, or else the next one."""
-        at = bisect_right(self._all, position, self._low, self._high, key=_STOP)
+        at = self._index_from(position)
         return self._all[at] if at < self._high else None
 
     def extended(self, chunks: Sequence[Chunk]) -> "ChunkSeries":
         assert self._high == len(self._all)
         self._all += chunks
-        return ChunkSeries(self._all, self._low)
+        self._starts.extend(chunk.start for chunk in chunks)
+        return ChunkSeries(self._all, self._starts, self._low)
 
     def without(self, gone: Sequence[Chunk]) -> "ChunkSeries":
         """`gone` are some of its chunks, in order."""
-        chunks, low = self._all, self._low
+        chunks, starts, low = self._all, self._starts, self._low
         assert self._high == len(chunks)
-        first, last = (bisect_left(chunks, chunk.start, low, key=_START) for chunk in (gone[0], gone[-1]))
-        if last + 1 - low == len(gone) and (last + 1) * _STALE_SHARE < len(chunks):
-            return ChunkSeries(chunks, last + 1)
+        first, stop = bisect_left(starts, gone[0].start, low), bisect_right(starts, gone[-1].start, low)
+        if stop - low == len(gone) and stop * _STALE_SHARE < len(chunks):
+            return ChunkSeries(chunks, starts, stop)
         leaving = set(gone)
-        between = [chunk for chunk in chunks[first:last] if chunk not in leaving]
-        return ChunkSeries(chunks[low:first] + between + chunks[last + 1 :])
+        between = [chunk for chunk in chunks[first:stop] if chunk not in leaving]
+        return ChunkSeries(
+            chunks[low:first] + between + chunks[stop:],
+            starts[low:first] + array("q", [chunk.start for chunk in between]) + starts[stop:],
+        )
