@@ -1,7 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-# Stubs need a runtime at least as new as their generator, so it is pinned to our declared floor.
+# Stubs need a runtime at least as new as their generator, so this is the one for our floor of protobuf.
 GENERATOR := grpcio-tools==1.80.0
 PROTOC := .venv-protoc/bin/python -m grpc_tools.protoc -Iprotos replaysvc/v1/replay.proto
 
