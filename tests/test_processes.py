@@ -77,6 +77,10 @@ def test_a_learner_thread_outlives_the_main_thread(tmp_path):
     assert finish(start("learn_after_main_has_ended", tmp_path))[0] == "20\n"
 
 
+def test_an_interrupt_while_decoders_start_does_not_keep_the_process_alive(tmp_path):
+    assert finish(start("interrupt_while_decoders_start", tmp_path))[0] == "True\n"
+
+
 def test_a_pickled_store_has_a_connection_of_its_own(shared_server, table):
     with replaysvc.connect(shared_server.address, timeout=60) as store:
         original = store.table("train")

@@ -2,19 +2,17 @@
 
 import functools
 import mmap
-import os
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
 
 import numpy as np
 
-from replaysvc import codec, machine, step_ids
+from replaysvc import codec, step_ids
 from replaysvc.batch import Batch, make_batch
+from replaysvc.client.background import decoder_threads, on_decoder
 from replaysvc.client.spares import Spares
 from replaysvc.codec import Bytes
 from replaysvc.errors import ReplayError
@@ -22,25 +20,9 @@ from replaysvc.schema import Array, Field, Schema
 from replaysvc.v1 import replay_pb2 as pb
 
 THREADED_BYTES = 1 << 20  # below this, handing work to a thread costs more than doing it
-_MAX_THREADS = 8
 _BYTE = np.dtype(np.uint8)
 _Allocator = Callable[[tuple[int, ...], np.dtype[Any]], Array]
 _Task = tuple[memoryview, list[tuple[Bytes, int, int]], int]  # the arguments of codec.decode_into
-
-
-@functools.cache
-def decoder_threads() -> int:
-    return min(_MAX_THREADS, machine.usable_cpus())
-
-
-@functools.cache
-def _pool_of(pid: int) -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(decoder_threads(), "replaysvc-decode")
-
-
-def decoders() -> ThreadPoolExecutor:
-    """One pool for each process, since threads do not survive a fork."""
-    return _pool_of(os.getpid())
 
 
 @dataclass(frozen=True)
@@ -159,13 +141,8 @@ def _copy_field(target: Array, field: Field, rows: Array) -> None:
 def _decode(tasks: list[_Task], threads: bool) -> None:
     ways = decoder_threads() if threads and sum(len(task[0]) for task in tasks) >= THREADED_BYTES else 1
     shares = [[_share(task, way, ways) for task in tasks] for way in range(ways)] if ways > 1 else [tasks]
-    others = []
-    with suppress(RuntimeError):  # the interpreter is exiting, and starts no more work on threads
-        while len(shares) > 1:
-            others.append(decoders().submit(_decode_all, shares[-1]))
-            shares.pop()
-    for share in shares:
-        _decode_all(share)
+    others = [on_decoder(functools.partial(_decode_all, share)) for share in shares[1:]]
+    _decode_all(shares[0])
     for other in others:
         other.result()
 

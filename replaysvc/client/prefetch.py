@@ -13,7 +13,8 @@ import numpy as np
 
 from replaysvc import limits
 from replaysvc.batch import Batch, make_batch
-from replaysvc.client.assembly import THREADED_BYTES, assemble, decoder_threads, decoders, split_reply
+from replaysvc.client.assembly import THREADED_BYTES, assemble, split_reply
+from replaysvc.client.background import decoder_threads, on_decoder
 from replaysvc.client.link import POLL_SECONDS, Link, keep_trying
 from replaysvc.client.query import WindowQuery
 from replaysvc.client.sender import renewed
@@ -206,11 +207,7 @@ class Prefetcher:
         while self._undecoded and len(self._ready) <= decoder_threads() and not self.stopped:
             if self._ready and len(self._ready) * self._batch_bytes >= _AHEAD_BYTES:
                 break
-            decode = self._undecoded.popleft()
-            try:
-                self._ready.append(decoders().submit(decode))
-            except RuntimeError:  # the main thread has ended, and pools take no more work
-                self._ready.append(decode())
+            self._ready.append(on_decoder(self._undecoded.popleft()))
 
     def stop(self) -> None:
         if self.pid != os.getpid():

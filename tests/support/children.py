@@ -156,5 +156,22 @@ def learn_after_main_has_ended(directory):
     threading.Thread(target=learn).start()
 
 
+def interrupt_while_decoders_start(directory):
+    table = replaysvc.open(directory).create_table("train", 100)
+    with table.writer() as writer:
+        writer.extend({"image": np.ones((10, 1 << 16), np.uint8)})
+    start = threading.Thread.start
+
+    def interrupted(thread):
+        start(thread)
+        threading.Thread.start = start
+        raise KeyboardInterrupt
+
+    threading.Thread.start = interrupted
+    with contextlib.suppress(KeyboardInterrupt):
+        table.sample(8, 4)
+    print(table.sample(8, 4)["image"].all())
+
+
 if __name__ == "__main__":
     globals()[sys.argv[1]](sys.argv[2])

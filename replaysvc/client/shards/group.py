@@ -2,10 +2,11 @@
 
 import json
 import time
-from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterable, Sequence
+from functools import partial
 from typing import Any
 
+from replaysvc.client.background import on_own_thread
 from replaysvc.client.remote import RemoteTransport
 from replaysvc.client.shards.shard import Shard
 from replaysvc.errors import SchemaError, SettingsError, TableNotFound, Unavailable, quoted
@@ -21,7 +22,6 @@ class Group:
         self.owners: dict[int, Shard] = {}  # by the id that a shard gave its part of a table
         # By table and shard, so that the rate limit remembers a shard that is down.
         self.last_measures: dict[str, dict[Shard, pb.Measures]] = {}
-        self._threads = ThreadPoolExecutor(4 * len(remotes), "replaysvc-shards")
 
     def live(self) -> list[Shard]:
         """If all are thought to be down, all are worth a try."""
@@ -42,9 +42,10 @@ class Group:
 
     def _ask_once(self, method: str, request: Any, shards: list[Shard]) -> dict[Shard, Any]:
         replies, misses = {}, []
-        for shard, result in zip(shards, [self._submit(s, method, request) for s in shards], strict=True):
+        asked = {shard: on_own_thread(partial(shard.ask, method, request)) for shard in shards}
+        for shard, answer in asked.items():
             try:
-                replies[shard] = result()
+                replies[shard] = answer.result()
             except (TableNotFound, Unavailable) as error:
                 misses.append(error)
         if not replies:
@@ -53,12 +54,6 @@ class Group:
             if isinstance(reply, pb.TableInfo):
                 self.note(shard, reply)
         return replies
-
-    def _submit(self, shard: Shard, method: str, request: Any) -> Callable[[], Any]:
-        try:
-            return self._threads.submit(shard.ask, method, request).result
-        except RuntimeError:  # the interpreter is exiting, and a writer is being flushed
-            return lambda: shard.ask(method, request)
 
     def note(self, shard: Shard, info: pb.TableInfo) -> None:
         owner = self.owners.setdefault(info.table_id, shard)
@@ -94,9 +89,6 @@ class Group:
                     continue  # a writer that opens a stream there makes up for it
         reference(infos)
         return infos
-
-    def close(self) -> None:
-        self._threads.shutdown(wait=False)
 
 
 def reference(infos: Infos) -> pb.TableInfo:

@@ -84,8 +84,6 @@ class ShardedTransport(Transport):
 
     def close(self) -> None:
         super().close()
-        if group := self._groups.get(os.getpid()):
-            group.close()
         for remote in self._remotes:
             remote.close()
 
