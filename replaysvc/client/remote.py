@@ -3,11 +3,12 @@
 import os
 import queue
 import re
+import resource
 import threading
 import time
 import weakref
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import grpc
@@ -55,6 +56,18 @@ def _poller_that_survives_forks() -> Iterator[None]:
             os.environ[_POLLER] = "poll"
             undo.callback(os.environ.pop, _POLLER, None)
         yield
+
+
+def _leave_parents_stacks_alone() -> None:
+    """In a child, gRPC soon fails the parent's calls, and then touches the stacks of the threads that
+    waited on them. glibc hands those to new threads, unless these ask for larger ones."""
+    default, _ = resource.getrlimit(resource.RLIMIT_STACK)
+    size = threading.stack_size() or (default if default > 0 else 8 << 20)
+    with suppress(ValueError, RuntimeError):
+        threading.stack_size(size + (64 << 10))
+
+
+os.register_at_fork(after_in_child=_leave_parents_stacks_alone)
 
 
 class _RemoteCall(Call):
