@@ -1,8 +1,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-# Stubs need a runtime at least as new as their generator, so this is the one for our floor of protobuf.
-GENERATOR := grpcio-tools==1.80.0
+# The last generator whose stubs load on protobuf 3.20, our floor. Later ones check the runtime's version.
+GENERATOR := grpcio-tools==1.49.1 "setuptools<80"
 PROTOC := .venv-protoc/bin/python -m grpc_tools.protoc -Iprotos replaysvc/v1/replay.proto
 
 # Much of the tests' time is spent waiting for processes and disks.

@@ -3,9 +3,10 @@
 import copy
 from collections.abc import Callable
 from types import TracebackType
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import numpy as np
+from typing_extensions import Self
 
 from replaysvc import limits
 from replaysvc.client.table import Table

@@ -183,7 +183,8 @@ class _Shard:
 
         self._options = ServerOptions(data, address, cache_size=cache_size, access=Access(token))
         self._server: Server | None = None
-        with warnings.catch_warnings(action="ignore"):  # Ray warns of its own use of an old name
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # Ray warns of its own use of an old name
             restarted = ray.get_runtime_context().was_current_actor_reconstructed
         # Ray gives up on an actor whose `__init__` raises, and the port or the lock may be held for a moment.
         while restarted and self._server is None:

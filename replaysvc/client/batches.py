@@ -4,7 +4,8 @@ import os
 import threading
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Self
+
+from typing_extensions import Self
 
 from replaysvc.batch import Batch, segments
 from replaysvc.client.prefetch import Prefetcher

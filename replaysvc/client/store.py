@@ -3,7 +3,9 @@
 import json
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, Self
+from typing import Any
+
+from typing_extensions import Self
 
 from replaysvc import limits, wire
 from replaysvc.client import lifetime

@@ -3,7 +3,9 @@
 import weakref
 from collections.abc import Mapping
 from types import TracebackType
-from typing import Any, NoReturn, Self
+from typing import Any, NoReturn
+
+from typing_extensions import Self
 
 from replaysvc import limits, wire
 from replaysvc.client import lifetime, values

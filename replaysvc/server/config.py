@@ -4,10 +4,11 @@ import codecs
 import dataclasses
 import logging
 import re
-import tomllib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
+
+import tomllib
 
 from replaysvc import limits
 from replaysvc.engine.store import Engine

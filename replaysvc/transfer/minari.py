@@ -107,8 +107,7 @@ class _Dataset:
         self.check_size(transitions, sum(path.stat().st_size for path in files))
         fingerprint = hashlib.blake2b()
         for path in files:
-            with path.open("rb") as file:
-                fingerprint.update(hashlib.file_digest(file, "blake2b").digest())
+            fingerprint.update(hashlib.blake2b(path.read_bytes()).digest())
         return transitions, fingerprint.digest()
 
     def check_size(self, transitions: int, stored_bytes: int) -> None:

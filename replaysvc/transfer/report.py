@@ -2,9 +2,10 @@
 
 import logging
 from dataclasses import dataclass
-from typing import NoReturn, Self
+from typing import NoReturn
 
 from tqdm import tqdm
+from typing_extensions import Self
 
 logger = logging.getLogger("replaysvc.transfer")
 

@@ -2,7 +2,8 @@
 
 import contextlib
 from types import TracebackType
-from typing import Self
+
+from typing_extensions import Self
 
 from replaysvc.client.link import Link
 from replaysvc.client.table import Table
