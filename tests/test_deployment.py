@@ -8,13 +8,13 @@ from pathlib import Path
 
 import grpc
 import pytest
-import tomllib
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from packaging.requirements import Requirement
 
 import replaysvc
 from replaysvc import machine
 from replaysvc.server.access import Access
+from replaysvc.server.config import tomllib
 from replaysvc.server.serve import Server, ServerOptions
 from tests.support.server import clean_environment
 
@@ -30,6 +30,8 @@ def test_the_pins_satisfy_the_declared_dependencies():
     }.items():
         pins = dict(re.findall(r"(?m)^(\S+)==(\S+)", (ROOT / f"deploy/requirements/{name}.txt").read_text()))
         for wanted in map(Requirement, lines):
+            if wanted.marker and not wanted.marker.evaluate({"python_version": "3.11"}):  # the image's
+                continue
             assert pins.get(wanted.name, "0") in wanted.specifier, "run deploy/requirements/update.sh"
 
 

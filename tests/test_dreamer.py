@@ -1,5 +1,6 @@
 """`replaysvc.dreamer.Replay`, used as DreamerV3 uses its replay."""
 
+import concurrent.futures
 import math
 import pickle
 import subprocess
@@ -313,7 +314,7 @@ def test_a_run_outlives_a_crash_of_its_server(server, monkeypatch):
     assert len(replay) == 18  # with no server to ask
     monkeypatch.setattr("replaysvc.dreamer_table._PUBLISH_SECONDS", 0)
     sample = in_background(replay.sample, 4)
-    with pytest.raises(TimeoutError):
+    with pytest.raises(concurrent.futures.TimeoutError):
         sample.result(0.5)
     assert not sample.done()
     monkeypatch.setattr(replay.table._link.transport, "timeout", 60)

@@ -93,6 +93,6 @@ def test_nonsense_with_right_checksums_never_crashes_verify_or_a_start(tmp_path,
             with InspectedStore(tmp_path, disk) as store:
                 assert len(store.tables()) == 1
         except Exception as error:
-            error.add_note(f"seed {seed}")
+            print(f"{type(error).__name__} with seed {seed}")
             raise
     assert refused > ROUNDS // 4

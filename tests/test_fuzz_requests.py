@@ -189,7 +189,9 @@ def valid_requests(rng, method, step_id, backup):
         "ListTables": pb.Empty(),
         "Count": pb.CountRequest(table=table, length=2),
         "Sample": pb.SampleRequest(draw=draw, length=4, context=1, context_keys=["x"]),
-        "Read": pb.ReadRequest(table=table, stream=int.from_bytes(step_id[table][8:12]), start=1, stop=5),
+        "Read": pb.ReadRequest(
+            table=table, stream=int.from_bytes(step_id[table][8:12], "big"), start=1, stop=5
+        ),
         "SampleTransitions": pb.TransitionsRequest(draw=draw, n_step=2, frame_stack=1, obs_keys=["x"]),
         "Update": with_payload(update, [step_id[table], np.float32(2).tobytes(), part(bytes(16), 2)]),
     }

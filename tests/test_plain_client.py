@@ -75,7 +75,9 @@ def test_writing_and_sampling_by_the_comments_of_the_proto(raw, connected):
     assert more and all(zlib.crc32(message.data) == message.checksum for message in (windows, *more))
     data, ends = b"".join(message.data for message in (windows, *more)), np.cumsum(windows.sizes)
     runs = (data[end - size : end] for size, end in zip(windows.sizes, ends, strict=True))
-    starts = [int.from_bytes(windows.rows.step_ids[20 * row + 15 : 20 * row + 20]) for row in range(16)]
+    starts = [
+        int.from_bytes(windows.rows.step_ids[20 * row + 15 : 20 * row + 20], "big") for row in range(16)
+    ]
     assert len(windows.columns) == len(columns)
     for sent in windows.columns:
         rows = columns[sent.column]

@@ -4,17 +4,21 @@ import codecs
 import dataclasses
 import logging
 import re
+import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
-
-import tomllib
 
 from replaysvc import limits
 from replaysvc.engine.store import Engine
 from replaysvc.errors import ReplayError, SettingsError, quoted, suggestion
 from replaysvc.schema import Spec, check_specs
 from replaysvc.settings import TableSettings
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
 
 logger = logging.getLogger("replaysvc.server")
 _TABLE_KEYS = ["fields", *(field.name for field in dataclasses.fields(TableSettings))]

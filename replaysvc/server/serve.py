@@ -8,8 +8,6 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 import grpc
-from grpc_health.v1 import health, health_pb2, health_pb2_grpc
-from grpc_reflection.v1alpha import reflection
 
 from replaysvc import limits, wire
 from replaysvc.engine.store import DEFAULT_CACHE_SIZE, Engine
@@ -17,6 +15,8 @@ from replaysvc.errors import SettingsError
 from replaysvc.server.access import Access, TokenCheck, split_address
 from replaysvc.server.config import DeclaredTable, apply_config
 from replaysvc.server.handlers import Handlers, logger
+from replaysvc.server.health import Health
+from replaysvc.server.reflection import reflection_handlers
 from replaysvc.server.threads import CallThreads
 from replaysvc.storage.filesystem import storage_error
 
@@ -58,9 +58,7 @@ class Server:
         self.engine = Engine(options.data, cache_size=options.cache_size, reserve=options.reserve)
         self._ready = threading.Event()
         self._threads = CallThreads()
-        self._health = health.HealthServicer()
-        self._health.set(LIVENESS, health_pb2.HealthCheckResponse.SERVING)
-        self._set_readiness(health_pb2.HealthCheckResponse.NOT_SERVING)
+        self._health = Health(serving=[LIVENESS], starting=_READINESS)
         self._servers: list[grpc.Server] = []
         self._web: WebListener | None = None
         self.http_url: str | None = None
@@ -70,8 +68,7 @@ class Server:
             observe = self._web.metrics.observe if self._web else None
             main = self._new_server([TokenCheck(options.access)] if options.access.token else [])
             main.add_generic_rpc_handlers([Handlers(self.engine, self._ready, observe).for_grpc()])
-            services = (wire.SERVICE.full_name, health.SERVICE_NAME, reflection.SERVICE_NAME)
-            reflection.enable_server_reflection(services, main)
+            main.add_generic_rpc_handlers(reflection_handlers())
             self.address = self._listen(main, "--listen", options.listen, credentials)
             if options.health:
                 self.health_address = self._listen(self._new_server([]), "--health", options.health, None)
@@ -86,7 +83,7 @@ class Server:
             options=_OPTIONS,
             maximum_concurrent_rpcs=limits.OPEN_CALLS,
         )
-        health_pb2_grpc.add_HealthServicer_to_server(self._health, server)
+        server.add_generic_rpc_handlers([self._health.for_grpc()])
         return server
 
     def _listen(
@@ -115,10 +112,6 @@ class Server:
         self.http_url = f"{'https' if access.tls else 'http'}://{host}:{port}/"
         self._web = WebListener(listening, self.engine, self._ready, access)
 
-    def _set_readiness(self, status: int) -> None:
-        for service in _READINESS:
-            self._health.set(service, status)
-
     def start(self) -> None:
         try:
             self.engine.recover()
@@ -129,12 +122,12 @@ class Server:
             self._web.activity.start()
             logger.info("web page at %s and metrics at %smetrics", self.http_url, self.http_url)
         self._ready.set()
-        self._set_readiness(health_pb2.HealthCheckResponse.SERVING)
+        self._health.set_all(serving=True)
         logger.info("listening on %s, with data in %s", self.address, self.engine.path)
 
     def stop(self) -> None:
         """Wake the waiting calls, stop, let the handlers end, and only then close the files."""
-        self._health.enter_graceful_shutdown()
+        self._health.stop()
         self.engine.refuse_calls()
         for stopped in [server.stop(grace=0.2) for server in self._servers]:
             stopped.wait()

@@ -21,7 +21,11 @@ def make_certificates(folder):
     from cryptography.hazmat.primitives.asymmetric import ec
 
     ca_key, key = (ec.generate_private_key(ec.SECP256R1()) for _ in range(2))
-    now, day, pem = datetime.datetime.now(datetime.UTC), datetime.timedelta(1), serialization.Encoding.PEM
+    now, day, pem = (
+        datetime.datetime.now(datetime.timezone.utc),
+        datetime.timedelta(1),
+        serialization.Encoding.PEM,
+    )
 
     def sign(name, subject_key, extension):
         issuer, subject = (x509.Name.from_rfc4514_string(f"CN={common}") for common in ("CA", name))

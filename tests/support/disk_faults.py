@@ -36,7 +36,7 @@ def check_disk(disk, promises, where):
         with InspectedStore(disk.path, disk) as store:
             check_store(store, promises)
     except BaseException as error:
-        error.add_note(f"after {where}")
+        print(f"{type(error).__name__} after {where}")
         raise
 
 
@@ -130,7 +130,7 @@ def fail_once(path, workload, call, number):
         disk.before_call = lambda kind, path: None
         check_store(player.store, player.promises)
     except BaseException as error:
-        error.add_note(f"after {fault.where}, call {call}")
+        print(f"{type(error).__name__} after {fault.where}, call {call}")
         raise
     finally:
         player.store.close()
