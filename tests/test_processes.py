@@ -8,14 +8,17 @@ from pathlib import Path
 import pytest
 
 import replaysvc
+from replaysvc.client.remote import SURVIVES_FORKS
 from tests.support.steps import check_streams, check_windows, write_steps
 
+needs_forks = pytest.mark.skipif(not SURVIVES_FORKS, reason="this grpcio does not survive a fork")
 
-def start(program, target):
+
+def start(program, target, *more):
     command = [sys.executable, "-W", "ignore::DeprecationWarning", "-m", "tests.support.children"]
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
     return subprocess.Popen(
-        [*command, program, str(target)], cwd=Path(__file__).parents[1], text=True, **pipes
+        [*command, program, str(target), *more], cwd=Path(__file__).parents[1], text=True, **pipes
     )
 
 
@@ -55,6 +58,7 @@ def test_the_flush_at_exit_gives_up_with_a_warning(server):
     assert "could not flush everything: The writer of worker 0" in finish(process)[1]
 
 
+@needs_forks
 def test_a_busy_client_can_fork(shared_server, table):
     output, errors = finish(start("fork_while_busy", shared_server.address))
     parent, *children = check_streams(table)
@@ -63,14 +67,39 @@ def test_a_busy_client_can_fork(shared_server, table):
     assert "could not flush" not in errors
 
 
+@needs_forks
 def test_a_hundred_forks_beside_idle_calls_all_work(shared_server, table):
     finish(start("fork_often", shared_server.address))
     assert len(table) == 200
 
 
+@needs_forks
 def test_inherited_batches_of_transitions_work_in_child_and_parent(shared_server, table):
     finish(start("fork_with_transition_batches", shared_server.address))
     assert table.stats()["batches"] >= 30
+
+
+@pytest.mark.skipif(SURVIVES_FORKS, reason="this grpcio survives a fork")
+def test_an_old_grpcio_refuses_the_child_and_the_parent_carries_on(shared_server, table):
+    output, errors = finish(start("fork_while_busy", shared_server.address, "be_refused"))
+    assert check_streams(table) == [(0, 0, int(output))]
+    assert "could not flush" not in errors
+
+
+def test_a_child_that_leaves_the_store_alone_works_with_any_grpcio(shared_server, table):
+    output, _ = finish(start("fork_while_busy", shared_server.address, "ignore_inherited"))
+    assert check_streams(table) == [(0, 0, int(output))]
+
+
+def test_a_fork_before_the_first_call_works_with_any_grpcio(shared_server, table):
+    finish(start("fork_before_connecting", shared_server.address))
+    assert len(table) == 4
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="stacks change only on Linux")
+def test_stacks_grow_only_in_the_child_of_a_connected_process(shared_server):
+    output, _ = finish(start("fork_around_a_connection", shared_server.address))
+    assert output.split() == ["False", "True", "False", "False"]
 
 
 def test_a_learner_thread_outlives_the_main_thread(tmp_path):

@@ -10,6 +10,7 @@ import pytest
 
 import replaysvc
 from replaysvc import InvalidRequest, NotEnoughData, ReplayBuffer, SchemaError
+from replaysvc.client.remote import SURVIVES_FORKS
 from tests.support.waiting import in_background, wait_until
 
 
@@ -313,7 +314,8 @@ def test_a_copy_in_another_process_writes_its_own_stream(table):
     buffer = ReplayBuffer(table=table, n_step=2, gamma=0.5)
     play(buffer, 0, 2)
     buffer.flush()
-    child = multiprocessing.get_context("fork").Process(target=_add_in_child, args=(buffer,))
+    context = multiprocessing.get_context("fork" if SURVIVES_FORKS else "spawn")
+    child = context.Process(target=_add_in_child, args=(buffer,))
     child.start()
     child.join(60)
     assert child.exitcode == 0

@@ -1,9 +1,11 @@
 """The gRPC transport."""
 
+import ctypes
+import functools
 import os
 import queue
 import re
-import resource
+import sys
 import threading
 import time
 import weakref
@@ -11,13 +13,33 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
-import grpc
-
 from replaysvc import errors, limits, wire
-from replaysvc.client.transport import Call, Reply, Transport
+from replaysvc.client.transport import Call, Reply, Transport, Unsupported
 from replaysvc.codec import Bytes
 from replaysvc.credentials import TLS, read_pems
 from replaysvc.errors import AccessDenied, InvalidRequest, ReplayError, Unavailable, quoted
+from replaysvc.units import format_size
+
+_POLLER = "GRPC_POLL_STRATEGY"
+_environment_locks: dict[int, threading.Lock] = {}  # by process
+
+
+@contextmanager
+def _poller_that_survives_forks() -> Iterator[None]:
+    """gRPC reads this variable once: at its import or for its first channel, depending on its version.
+
+    Its default poller keeps pointers into the stacks of waiting threads, on which a forked child
+    crashes now and then. The variable goes again, so that a server started from here keeps epoll.
+    """
+    with _environment_locks.setdefault(os.getpid(), threading.Lock()), ExitStack() as undo:
+        if _POLLER not in os.environ and hasattr(os, "fork"):
+            os.environ[_POLLER] = "poll"
+            undo.callback(os.environ.pop, _POLLER, None)
+        yield
+
+
+with _poller_that_survives_forks():
+    import grpc
 
 _ADDRESS = re.compile(r"(\[[0-9a-fA-F:.%\w]+\]|[\w.-]+):(\d{1,5})")
 _CHANNEL_OPTIONS = (
@@ -38,55 +60,87 @@ _RETRIED = (
     grpc.StatusCode.CANCELLED,
     grpc.StatusCode.INTERNAL,  # how a reset connection can show
 )
-# What a parent process left us. Using it, or even freeing it, would act on the parent's sockets.
-_inherited: list[object] = []
-_POLLER = "GRPC_POLL_STRATEGY"
-_environment_locks: dict[int, threading.Lock] = {}  # by process
+# With earlier versions, a child that uses gRPC after its parent did may hang, or crash itself or the parent.
+SURVIVES_FORKS = tuple(map(int, re.findall(r"\d+", grpc.__version__)[:2])) >= (1, 86)
+_connected: set[int] = set()  # the processes that have made a channel: this one, and those it was forked from
+_channels_and_calls: weakref.WeakSet[Any] = weakref.WeakSet()
+# gRPC tells these failures apart only in its text.
+_RESET_BY_PROXY = re.compile(r"RST_STREAM with error code 2\b|status: 413")
+_PROXY_HAS_NO_SERVER = re.compile(r"status: 50[234]")
+_NOBODY_THERE = re.compile(r"refused|unreachable|no route|timed out|timeout", re.IGNORECASE)
 
 
-@contextmanager
-def _poller_that_survives_forks() -> Iterator[None]:
-    """gRPC reads this variable once, for a process's first channel or server.
+def _never_free(value: object) -> None:
+    """A global would not do, since the interpreter frees those as it exits."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
 
-    Its default poller keeps pointers into the stacks of waiting threads, on which a forked child
-    crashes now and then. The variable goes again, so that a server started from here keeps epoll.
-    """
-    with _environment_locks.setdefault(os.getpid(), threading.Lock()), ExitStack() as undo:
-        if _POLLER not in os.environ:
-            os.environ[_POLLER] = "poll"
-            undo.callback(os.environ.pop, _POLLER, None)
-        yield
+
+def _prepare_for_forks() -> None:
+    """Call before making a channel."""
+    if not SURVIVES_FORKS and _connected - {os.getpid()}:
+        raise InvalidRequest(
+            f"This process was forked after its parent connected, which grpcio {grpc.__version__} does not "
+            "survive. Start processes with multiprocessing's spawn or forkserver method, connect only "
+            "after the fork, or upgrade to grpcio 1.86 or later."
+        )
+    _connected.add(os.getpid())
+    _hook_forks()
+
+
+@functools.cache
+def _hook_forks() -> None:
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=_leave_parents_connections_alone)
+
+
+def _leave_parents_connections_alone() -> None:
+    if inherited := list(_channels_and_calls):
+        # Freeing one would act on the parent's sockets, or wait for a thread that only the parent has.
+        _never_free(inherited)
+        if sys.platform == "linux":
+            _leave_parents_stacks_alone()
 
 
 def _leave_parents_stacks_alone() -> None:
     """In a child, gRPC soon fails the parent's calls, and then touches the stacks of the threads that
     waited on them. glibc hands those to new threads, unless these ask for larger ones."""
+    import resource  # which Windows lacks
+
     default, _ = resource.getrlimit(resource.RLIMIT_STACK)
     size = threading.stack_size() or (default if default > 0 else 8 << 20)
     with suppress(ValueError, RuntimeError):
         threading.stack_size(size + (64 << 10))
 
 
-os.register_at_fork(after_in_child=_leave_parents_stacks_alone)
+def _check_room_for_threads() -> None:
+    """Raise RuntimeError unless the two threads that gRPC may start for a call can run at once."""
+    done = threading.Event()
+    threads = [threading.Thread(target=done.wait, name="replaysvc-probe", daemon=True) for _ in range(2)]
+    try:
+        for thread in threads:
+            thread.start()
+    finally:
+        done.set()
+    for thread in threads:
+        thread.join()
 
 
 class _RemoteCall(Call):
+    _pid = 0  # until there is something to end
+
     def __init__(self, transport: "RemoteTransport", method: str) -> None:
         # The transport keeps idle calls. With no cycle, a dropped store frees its connection at once.
         self._transport = weakref.proxy(transport)
         self._reply_type = wire.message_types(method)[1]
         self._frames: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
+        self._sent_bytes = 0
         self._pid = os.getpid()
-        try:
-            start: Any = transport.channel().stream_stream(f"/{wire.SERVICE.full_name}/{method}")
-            self._replies = start(iter(self._frames.get, None), metadata=transport.metadata)
-        except ValueError:  # the channel was closed under us
-            transport.check_open()
-            raise
+        self._replies = transport.stream(method, iter(self._frames.get, None))
 
     def send(self, request: Any, payload: Sequence[Bytes] = ()) -> None:
         for frame in wire.to_frames(request, payload):
             self._frames.put(frame)
+            self._sent_bytes += len(frame)
 
     def receive(self) -> Reply:
         try:
@@ -95,7 +149,7 @@ class _RemoteCall(Call):
                 raise wire.Garbled("The call ended with no reply.")
             return wire.from_frames(self._reply_type, first, self._replies, 4 * limits.BATCH_BYTES)
         except grpc.RpcError as error:
-            raise self._transport.translate(error) from None
+            raise self._transport.translate(error, self._sent_bytes) from None
         except wire.Garbled as error:
             raise Unavailable(f"The server at {self._transport.name} did not answer: {error}") from None
 
@@ -105,9 +159,7 @@ class _RemoteCall(Call):
             self._replies.cancel()
 
     def __del__(self) -> None:
-        if self._pid != os.getpid():
-            _inherited.append(vars(self))
-        else:
+        if self._pid == os.getpid():
             self._frames.put(None)  # ends the thread that gRPC keeps for the requests
 
 
@@ -127,22 +179,27 @@ class RemoteTransport(Transport):
         self._tls = tls
         self._pems = read_pems(tls) if tls else None
         self._channels: dict[int, grpc.Channel] = {}
-        self._locks: dict[int, threading.Lock] = {}
+        self._retired: dict[int, list[grpc.Channel]] = {}
+        self._locks: dict[int, threading.RLock] = {}
+        self._short_of_threads = False
 
     def __reduce__(self) -> tuple[Any, ...]:
         return RemoteTransport, self._arguments
 
-    def __del__(self) -> None:
-        channels = vars(self).get("_channels", {})
-        _inherited.extend(channel for pid, channel in channels.items() if pid != os.getpid())
+    def _lock(self) -> threading.RLock:
+        """One for each process, since a fork may copy a lock while it is held."""
+        return self._locks.setdefault(os.getpid(), threading.RLock())
 
     def channel(self) -> grpc.Channel:
         pid = os.getpid()
-        with self._locks.setdefault(pid, threading.Lock()):
+        with self._lock():
             self.check_open()
             if pid not in self._channels:
+                _prepare_for_forks()
                 with _poller_that_survives_forks():
-                    self._channels[pid] = self._new_channel()
+                    channel = self._new_channel()
+                _channels_and_calls.add(channel)
+                self._channels[pid] = channel
             return self._channels[pid]
 
     def _new_channel(self) -> grpc.Channel:
@@ -156,6 +213,39 @@ class RemoteTransport(Transport):
 
     def start(self, method: str) -> Call:
         return _RemoteCall(self, method)
+
+    def stream(self, method: str, frames: Iterator[bytes]) -> Any:
+        """Start a streaming call. The lock keeps other calls off a channel that this one may break."""
+        with self._lock():
+            start: Any = self.channel().stream_stream(f"/{wire.SERVICE.full_name}/{method}")
+            try:
+                if self._short_of_threads:  # or every retry during a shortage would cost a connection
+                    _check_room_for_threads()
+                try:
+                    replies = start(frames, metadata=self.metadata)
+                except BaseException:
+                    self._retire_channel()
+                    raise
+            except RuntimeError as error:
+                if "thread" not in str(error):
+                    raise
+                self._short_of_threads = True
+                raise Unavailable(
+                    f"This process cannot start a thread for a call to {self.name} ({error}). Close writers "
+                    "that it no longer needs, or raise its limit on processes (ulimit -u) or memory."
+                ) from None
+            _channels_and_calls.add(replies)
+            return replies
+
+    def _retire_channel(self) -> None:
+        """A call that failed to start can leave its channel without the thread that delivers replies.
+
+        New calls on it would then wait for ever, and so would closing or freeing it. If the thread
+        is there, the calls that the channel already has carry on.
+        """
+        if (channel := self._channels.pop(os.getpid(), None)) is not None:
+            _never_free(channel)
+            self._retired.setdefault(os.getpid(), []).append(channel)
 
     def ask(self, method: str, request: Any, timeout: float | None = None) -> Any:
         deadline = time.monotonic() + (self.timeout if timeout is None else timeout)
@@ -171,17 +261,18 @@ class RemoteTransport(Transport):
 
     def ask_once(self, method: str, request: Any, seconds: float) -> Any:
         limit = None if method in _SLOW_METHODS else min(seconds, 3600)
+        message = request.SerializeToString()
         try:
             call: Any = self.channel().unary_unary(f"/{wire.SERVICE.full_name}/{method}")
-            reply = call(request.SerializeToString(), timeout=limit, metadata=self.metadata)
+            reply = call(message, timeout=limit, metadata=self.metadata)
         except grpc.RpcError as error:
-            raise self.translate(error) from None
-        except ValueError:
+            raise self.translate(error, len(message)) from None
+        except ValueError:  # the channel was closed under us
             self.check_open()
             raise
         return wire.from_frames(wire.message_types(method)[1], reply, iter(()), 0)[0]
 
-    def translate(self, error: Any) -> ReplayError:
+    def translate(self, error: Any, sent_bytes: int = 0) -> ReplayError:
         if self.closed:
             return errors.Closed("The store is closed.")
         code, details = error.code(), error.details() or ""
@@ -194,16 +285,36 @@ class RemoteTransport(Transport):
             return Unavailable(
                 f"The server at {self.name} has {limits.OPEN_CALLS} open calls, which is its limit."
             )
+        if code == grpc.StatusCode.UNIMPLEMENTED:
+            return Unsupported(f"The server at {self.name} lacks this call ({details[:300]}). Upgrade it.")
+        if _RESET_BY_PROXY.search(details):
+            return Unavailable(
+                f"A proxy at {self.name} cut off a call that had sent {format_size(sent_bytes)} "
+                f"({details[:300]}). A proxy's body limit counts all that a call ever sends, so lift it: in "
+                "nginx, `client_max_body_size 0;`. If it is lifted, the proxy timed out or lost the server."
+            )
         if code in _RETRIED or "Stream removed" in details:
             return Unavailable(
-                f"The server at {self.name} did not answer ({details[:300]}). "
-                "Check that it is running there, and that both ends agree about TLS."
+                f"The server at {self.name} did not answer ({details[:300]}). {_advice(details)}"
             )
         return ReplayError(f"The server at {self.name} failed with {code.name}: {details[:300]}")
 
     def close(self) -> None:
         super().close()
-        with self._locks.setdefault(os.getpid(), threading.Lock()):
+        with self._lock():
             channel = self._channels.pop(os.getpid(), None)
+            retired = self._retired.pop(os.getpid(), [])
         if channel is not None:
             channel.close()
+        for channel in retired:
+            with suppress(RuntimeError):  # on a thread, since it ends the calls but may never return
+                threading.Thread(target=channel.close, name="replaysvc-close", daemon=True).start()
+
+
+def _advice(details: str) -> str:
+    if _PROXY_HAS_NO_SERVER.search(details):
+        return "A proxy answered in its place. Check that the server runs, and that the proxy can reach it."
+    # TLS can be the cause only where something took the connection, and no call got through.
+    if "failed to connect" in details and not _NOBODY_THERE.search(details):
+        return "Check that it is running there, and that both ends agree about TLS."
+    return "Check that it is running there."

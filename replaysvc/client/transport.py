@@ -7,10 +7,14 @@ from collections.abc import Sequence
 from typing import Any
 
 from replaysvc.codec import Bytes
-from replaysvc.errors import Closed
+from replaysvc.errors import Closed, ReplayError
 
 Reply = tuple[Any, Sequence[Bytes]]
 _IDLE_CALLS = 4
+
+
+class Unsupported(ReplayError):
+    """The server is of an earlier release, and does not have this call."""
 
 
 class Call(ABC):

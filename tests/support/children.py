@@ -1,10 +1,12 @@
-"""Programs that fork, spawn or forget to close. The arguments are a function's name and its target."""
+"""Programs that fork, spawn or forget to close. The arguments are a function's name, and its own."""
 
 import contextlib
+import gc
 import multiprocessing
 import os
 import sys
 import threading
+import time
 
 import numpy as np
 
@@ -39,12 +41,15 @@ def run_child(method, target, *arguments):
 
 
 def forget_everywhere(address):
+    from replaysvc.client.remote import SURVIVES_FORKS
+
+    method = "fork" if SURVIVES_FORKS else "forkserver"  # whose children leave in the same way
     table = replaysvc.connect(address, timeout=60).table("train")
     forget(table, 0)
     table.writer(1).extend(make_steps(1, 0, 10))  # and dropped at once
-    run_child("fork", forget, table, 2)
+    run_child(method, forget, table, 2)
     run_child("spawn", forget, table, 3)
-    run_child("fork", forget_after_main_thread, table, 4)
+    run_child(method, forget_after_main_thread, table, 4)
     forget_after_main_thread(table, 5)
     raise SystemExit(3)
 
@@ -76,7 +81,29 @@ def use_inherited(store, table, writer, batches, worker):
         store.close()
 
 
-def fork_while_busy(address):
+def be_refused(store, table, writer, batches, worker):
+    fresh = replaysvc.connect(store._transport.name)
+    for use in (store.tables, table.writer, lambda: table.sample(1, 1), lambda: next(batches), fresh.tables):
+        try:
+            use()
+        except replaysvc.InvalidRequest as error:
+            assert all(
+                remedy in str(error) for remedy in ("spawn", "forkserver", "after the fork", "upgrade")
+            )
+        else:
+            raise AssertionError(f"{use} was not refused")
+    writer.close()
+    if worker % 2:
+        store.close()
+
+
+def ignore_inherited(*inherited):
+    for job in [in_background(time.sleep, 0.01) for _ in range(4)]:
+        job.result(60)
+    gc.collect()
+
+
+def fork_while_busy(address, in_child="use_inherited"):
     """The parent is in the middle of calls at every fork, and must not notice the children."""
     store, stop = replaysvc.connect(address, timeout=60), threading.Event()
     table = store.table("train")
@@ -98,11 +125,11 @@ def fork_while_busy(address):
     for worker in range(1, 1 + 6 * int(os.environ.get("FUZZ", "1"))):
         arguments = store, table, writer, batches, worker
         if worker % 3:
-            run_child("fork", use_inherited, *arguments)
+            run_child("fork", globals()[in_child], *arguments)
         elif child := os.fork():
             assert os.waitpid(child, 0)[1] == 0
         else:
-            return use_inherited(*arguments)  # and leave through the interpreter's whole exit
+            return globals()[in_child](*arguments)  # and leave through the interpreter's whole exit
     stop.set()
     for job in jobs:
         job.result(60)
@@ -127,6 +154,28 @@ def fork_often(address):
             table.flush()
             run_child("fork", write_and_sample, table)
     assert "GRPC_POLL_STRATEGY" not in os.environ
+
+
+def fork_before_connecting(address):
+    store = replaysvc.connect(address, timeout=60)
+    for _ in range(3):
+        run_child("fork", lambda: write_and_sample(store.table("train")))
+    write_and_sample(store.table("train"))
+
+
+def print_stack_size():
+    print(threading.stack_size() > 0, flush=True)
+
+
+def fork_around_a_connection(address):
+    store = replaysvc.connect(address, timeout=60)
+    run_child("fork", print_stack_size)
+    store.tables()
+    run_child("fork", print_stack_size)
+    print_stack_size()
+    store.close()
+    gc.collect()
+    run_child("fork", print_stack_size)
 
 
 def sample_transitions(batches):
@@ -174,4 +223,4 @@ def interrupt_while_decoders_start(directory):
 
 
 if __name__ == "__main__":
-    globals()[sys.argv[1]](sys.argv[2])
+    globals()[sys.argv[1]](*sys.argv[2:])

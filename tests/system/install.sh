@@ -23,8 +23,24 @@ if [ ${#missing[@]} -gt 0 ]; then
   DEBIAN_FRONTEND=noninteractive apt-get install -qq -y --no-install-recommends "${missing[@]}" >/dev/null
 fi
 
+# Installing these two packages would start their daemons, so their programs are only unpacked.
+cache=${XDG_CACHE_HOME:-$HOME/.cache}/replaysvc
+if [ ! -x "$cache/debian/usr/sbin/nginx" ] || [ ! -x "$cache/debian/usr/bin/promtool" ]; then
+  downloads=$(mktemp -d)
+  trap 'rm -rf "$downloads"' EXIT
+  chown _apt "$downloads"
+  apt-get update -qq
+  (cd "$downloads" && apt-get download -qq nginx prometheus)
+  # Later Debians have promtool in a package of its own.
+  if [ -n "$(apt-cache search --names-only '^promtool$')" ]; then
+    (cd "$downloads" && apt-get download -qq promtool)
+  fi
+  mkdir -p "$cache/debian"
+  for package in "$downloads"/*.deb; do dpkg-deb --extract "$package" "$cache/debian"; done
+fi
+
 # Debian has no Kubernetes API server, and only an old Compose. tests/system/programs.py looks in this folder.
-tools=${XDG_CACHE_HOME:-$HOME/.cache}/replaysvc/tools
+tools=$cache/tools
 if [ ! -e "$tools/.installed" ]; then
   if command -v micromamba >/dev/null; then
     rm -rf "$tools"
