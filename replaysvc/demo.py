@@ -1,6 +1,7 @@
-"""The demo: a server process, two actor processes playing Atari, and a learner in this one."""
+"""The demo: a server process, two actor processes playing a game, and a learner in this one."""
 
 import contextlib
+import importlib.util
 import itertools
 import multiprocessing
 import os
@@ -24,6 +25,7 @@ from replaysvc.units import format_size
 
 _ACTORS = 2
 _ACTION_REPEAT = 4
+_BUILT_IN_GAME = "catch"
 
 
 def _find_rom(game: str) -> str:
@@ -68,11 +70,56 @@ def play_atari(game: str, seed: int) -> Iterator[dict[str, Any]]:
         is_first = is_last
 
 
+def _play_catch(seed: int) -> Iterator[dict[str, Any]]:
+    """Endless steps of a paddle that moves at random under a falling ball, on a board of 16 x 16."""
+    rng = np.random.default_rng(seed)
+    while True:
+        ball, paddle = int(rng.integers(16)), 8
+        for row in range(16):
+            image = np.zeros((64, 64, 3), np.uint8)
+            image[60:, 4 * paddle : 4 * paddle + 4] = 80, 160, 255
+            image[4 * row : 4 * row + 4, 4 * ball : 4 * ball + 4] = 255, 220, 0
+            action, is_last = int(rng.integers(3)), row == 15
+            yield {
+                "image": image,
+                "action": np.int32(action),
+                "reward": float(is_last and ball == paddle),
+                "is_first": row == 0,
+                "is_last": is_last,
+                "is_terminal": is_last,
+            }
+            paddle = min(max(paddle + action - 1, 0), 15)
+            time.sleep(0.0005)  # about an emulator's pace, which leaves the learner some of the CPU
+
+
+def _choose_game(game: str | None) -> str:
+    if game is None and importlib.util.find_spec("ale_py") is None:
+        # ale-py gets its builds for a new Python some months after the libraries that we need.
+        print('Playing the built-in game. Atari needs ale-py: pip install ".[atari]" in a clone.')
+        return _BUILT_IN_GAME
+    game = "ms_pacman" if game is None else game
+    if game != _BUILT_IN_GAME:
+        _find_rom(game)
+    return game
+
+
+def _temporary_directory() -> "tempfile.TemporaryDirectory[str]":
+    try:
+        return tempfile.TemporaryDirectory(prefix="replaysvc-demo-")
+    except OSError as error:
+        # Where no candidate is usable, Python's message lists them and the error has no file name.
+        place = f" in {os.path.dirname(error.filename)}" if error.filename else ""
+        raise replaysvc.StorageError(
+            f"The demo cannot make a temporary directory{place}: {error.strerror}. "
+            "Set TMPDIR to a directory that you can write."
+        ) from None
+
+
 def _act(table: replaysvc.Table, game: str, worker: int, stop: Event) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the demo stops its actors itself
     parent = os.getppid()
     with table.writer(worker, timeout=10) as writer:
-        for step in play_atari(game, seed=worker):
+        for step in _play_catch(worker) if game == _BUILT_IN_GAME else play_atari(game, seed=worker):
             if stop.is_set() or os.getppid() != parent:
                 break
             writer.add(step)
@@ -116,14 +163,14 @@ def _actors(table: replaysvc.Table, game: str) -> Iterator[None]:
                 actor.kill()
 
 
-def run_demo(game: str, seconds: float, http: str) -> None:
+def run_demo(game: str | None, seconds: float, http: str) -> None:
     limits.check_float("--seconds", seconds, 0.1, 86_400)
     if not is_loopback(split_address("--http", http)[0]):
         raise replaysvc.SettingsError("The demo has no token, so --http must be a loopback address.")
-    _find_rom(game)
+    game = _choose_game(game)
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that it cleans up then too
     with (
-        tempfile.TemporaryDirectory(prefix="replaysvc-demo-") as directory,
+        _temporary_directory() as directory,
         _server(directory, http) as (address, page),
         replaysvc.connect(address) as store,
     ):
@@ -134,7 +181,7 @@ def run_demo(game: str, seconds: float, http: str) -> None:
             shape = next(batches)["image"].shape
             steps_per_second, batches_per_second = _learn(table, batches, seconds)
         stats = table.stats()
-    print(f"\nActors:       {steps_per_second:,.0f} steps/s, as fast as the emulators play")
+    print(f"\nActors:       {steps_per_second:,.0f} steps/s, as fast as they play")
     print(f"Learner:      {batches_per_second:,.0f} batches/s of shape {shape}")
     print(
         f"Compression:  {stats['raw_bytes'] / stats['disk_bytes']:.0f}x, "

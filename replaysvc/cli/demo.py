@@ -1,11 +1,15 @@
-"""Run a server, two Atari actors and a learner for a few seconds."""
+"""Run a server, two actors and a learner for a few seconds."""
 
 import argparse
+
+from replaysvc.cli.flags import require_posix
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--seconds", type=float, default=15, help="how long to run; default 15")
-    parser.add_argument("--game", default="ms_pacman", help="an ale-py game; default ms_pacman")
+    parser.add_argument(
+        "--game", help="an ale-py game, or catch, which is built in; default ms_pacman if ale-py is installed"
+    )
     parser.add_argument(
         "--http",
         default="127.0.0.1:0",
@@ -15,6 +19,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    require_posix("The demo's server")
+
     from replaysvc.demo import run_demo
 
     run_demo(arguments.game, arguments.seconds, arguments.http)

@@ -7,7 +7,17 @@ from typing import Any
 
 from replaysvc.client.store import Store, connect
 from replaysvc.credentials import TLS, check_token
-from replaysvc.errors import SettingsError, quoted
+from replaysvc.errors import ReplayError, SettingsError, quoted
+
+
+def require_posix(what: str) -> None:
+    try:
+        import fcntl  # noqa: F401
+    except ImportError:
+        raise ReplayError(
+            f"{what} needs file locks that this system lacks. On Windows, run it under WSL or on "
+            "another machine, and connect to the server from here."
+        ) from None
 
 
 def variable_of(flag: str) -> str:

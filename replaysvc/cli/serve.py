@@ -3,10 +3,9 @@
 import argparse
 import contextlib
 import logging
-import resource
 
 from replaysvc import machine
-from replaysvc.cli.flags import add_flag, add_token_flag, read_token, switch
+from replaysvc.cli.flags import add_flag, add_token_flag, read_token, require_posix, switch
 from replaysvc.credentials import TLS
 from replaysvc.errors import SettingsError, quoted, suggestion
 from replaysvc.units import parse_size
@@ -39,6 +38,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    require_posix("A server")
+
     from replaysvc.engine.store import DEFAULT_CACHE_SIZE
     from replaysvc.server.access import Access
     from replaysvc.server.config import load_config
@@ -71,6 +72,8 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _allow_many_connections() -> None:
     """Each client takes a file descriptor, and the usual soft limit is 1024."""
+    import resource
+
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = 16384 if hard == resource.RLIM_INFINITY else min(hard, 16384)
     with contextlib.suppress(ValueError, OSError):

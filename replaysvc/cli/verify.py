@@ -2,6 +2,7 @@
 
 import argparse
 
+from replaysvc.cli.flags import require_posix
 from replaysvc.errors import quoted
 
 
@@ -10,6 +11,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    require_posix("Checking a data directory")
+
     from replaysvc.engine.verify import verify
 
     reports = verify(arguments.directory)
