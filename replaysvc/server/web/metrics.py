@@ -9,13 +9,14 @@ import prometheus_client as prometheus
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric, SummaryMetricFamily
 from prometheus_client.registry import Collector
 
-from replaysvc import __version__
+from replaysvc import __version__, wire
 from replaysvc.engine.state import TableState
 from replaysvc.engine.stats import own_capacity, table_stats
 from replaysvc.engine.store import Engine
 from replaysvc.server.web.activity import open_tables
 
 _LATENCY_BUCKETS = (1e-4, 2.5e-4, 5e-4, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 5, 15, 60)
+_FAILURES = ("StorageFull", "StorageError", "InternalError")  # the outcomes that deploy/alerts.yaml watches
 # By the figure's key: the metric's name, and its help.
 _GAUGES = {
     "steps": ("steps", "Steps in the FIFO."),
@@ -53,7 +54,6 @@ class Metrics(Collector):
     def __init__(self, engine: Engine, ready: threading.Event) -> None:
         self._engine = engine
         self._ready = ready
-        prometheus.disable_created_metrics()  # type: ignore[no-untyped-call]
         self.registry = prometheus.CollectorRegistry()
         self.registry.register(self)
         prometheus.ProcessCollector(registry=self.registry)
@@ -61,14 +61,18 @@ class Metrics(Collector):
             {"version": __version__}
         )
         self._requests = prometheus.Counter(
-            "replaysvc_requests", "Requests answered.", ["method", "outcome"], registry=self.registry
+            "replaysvc_requests", "Requests answered.", ["method", "outcome"], registry=None
         )
+        # Prometheus sees no rise in a series whose first sample is already 1.
+        for method in wire.SERVICE.methods:
+            for outcome in _FAILURES:
+                self._requests.labels(method.name, outcome)
         self._latency = prometheus.Histogram(
             "replaysvc_request_seconds",
             "The time from having a request to having its reply, waits included.",
             ["method"],
             buckets=_LATENCY_BUCKETS,
-            registry=self.registry,
+            registry=None,
         )
         self._series: dict[tuple[str, str], tuple[prometheus.Counter, prometheus.Histogram]] = {}
 
@@ -81,6 +85,10 @@ class Metrics(Collector):
         series[1].observe(seconds)
 
     def collect(self) -> Iterator[Metric]:
+        # The library's own switch for the `_created` series would turn them off for the whole process.
+        for family in (*self._requests.collect(), *self._latency.collect()):
+            family.samples = [sample for sample in family.samples if not sample.name.endswith("_created")]
+            yield family
         ready, resources = self._ready.is_set(), self._engine.resources
         yield GaugeMetricFamily("replaysvc_ready", "1 once recovery has finished.", ready)
         yield GaugeMetricFamily(
