@@ -8,13 +8,33 @@ PROTOC := .venv-protoc/bin/python -m grpc_tools.protoc -Iprotos replaysvc/v1/rep
 # Much of the tests' time is spent waiting for processes and disks.
 IN_PARALLEL := --numprocesses 3 --dist loadfile
 
-.PHONY: demo test test-system bench lint stubs check-stubs
+# The two ends of what is supported. Each has a virtual environment of its own.
+OLDEST_PYTHON := 3.10
+OLDEST_PINS := protobuf==3.20.3 numpy==1.23.5 grpcio==1.54.3
+OLDEST_CLIENTS := grpcio-health-checking==1.48.2 grpcio-reflection==1.48.2  # or pip tries every later one
+NEWEST_PYTHON := 3.15
+SHORT_SET := $(addprefix tests/test_,$(addsuffix .py,config demo plain_client processes remote replay_buffer \
+	serve standard_services tables values without_posix write_back)) tests/web/test_metrics.py
 
-demo: $(VENV)/.installed-atari
-	$(BIN)/replaysvc demo
+# ale-py gets its builds for a new Python late. Without it, the demo plays a game of its own.
+ADD_ATARI := -m pip install --quiet --only-binary ale-py --editable '.[atari]' || echo "Carrying on without Atari."
+
+.PHONY: demo demo-oldest demo-newest test test-oldest test-newest test-system bench lint stubs check-stubs
+
+demo: $(VENV)/.installed-for-demo
+	$(BIN)/replaysvc demo $(ARGS)
+
+demo-oldest demo-newest: demo-%: .venv-%/.installed
+	.venv-$*/bin/replaysvc demo $(ARGS)
 
 test: $(VENV)/.installed-dev
 	$(BIN)/pytest -q $(IN_PARALLEL) $(ARGS)
+
+test-oldest: .venv-oldest/.installed
+	.venv-oldest/bin/pytest -q $(IN_PARALLEL) $(ARGS)
+
+test-newest: .venv-newest/.installed
+	.venv-newest/bin/pytest -q $(IN_PARALLEL) $(SHORT_SET) $(ARGS)
 
 # Needs root. SHORT=1 runs the brief form of every test.
 test-system: $(VENV)/.installed-dev
@@ -40,8 +60,42 @@ check-stubs: .venv-protoc/.installed
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
+$(VENV)/.installed-for-demo: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --no-compile --editable .
+	$(BIN)/python $(ADD_ATARI)
+	touch $@
+
 $(VENV)/.installed-%: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --no-compile --editable '.[$*]'
+	touch $@
+
+# Makes the virtual environment $(1) with Python $(2): the one on PATH, or else conda-forge's.
+define venv_with
+	python$(2) -m venv $(1) 2>/dev/null || { \
+	  command -v micromamba >/dev/null || { echo "This needs python$(2) or micromamba on PATH."; exit 1; }; \
+	  rm -rf $(1) $(1)-python && \
+	  micromamba create --quiet --yes --prefix "$(CURDIR)/$(1)-python" --override-channels --channel conda-forge \
+	    python=$(2) && \
+	  $(1)-python/bin/python -m venv $(1); }
+endef
+
+.venv-oldest/bin/python:
+	$(call venv_with,.venv-oldest,$(OLDEST_PYTHON))
+
+.venv-newest/bin/python:
+	$(call venv_with,.venv-newest,$(NEWEST_PYTHON))
+
+# As a user would install it, into a stack that is already there. The grep fails if pip upgraded any of it.
+.venv-oldest/.installed: pyproject.toml | .venv-oldest/bin/python
+	$(@D)/bin/python -m pip install --quiet $(OLDEST_PINS)
+	$(@D)/bin/python -m pip install --quiet --editable .
+	for pin in $(OLDEST_PINS); do $(@D)/bin/python -m pip freeze | grep -x $$pin || exit 1; done
+	$(@D)/bin/python -m pip install --quiet --editable '.[atari,test]' $(OLDEST_PINS) $(OLDEST_CLIENTS)
+	touch $@
+
+.venv-newest/.installed: pyproject.toml | .venv-newest/bin/python
+	$(@D)/bin/python -m pip install --quiet --editable '.[test]'
+	$(@D)/bin/python $(ADD_ATARI)
 	touch $@
 
 .venv-protoc/.installed:
