@@ -59,7 +59,7 @@ def test_an_interrupt_while_a_call_starts_leaves_the_store_working(filled, monke
     table = store.table("train")
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         fail_thread_starts(patch, allowed, KeyboardInterrupt())
-        table.sample(2, 10)
+        store._transport.start("Sample")
     check_windows(in_background(table.sample, 2, 10).result(60))
     in_background(store.close).result(60)
 

@@ -30,7 +30,7 @@ def test_a_client_works(server):
 
 
 @pytest.mark.xfail(reason="replaysvc.transfer imports storage/lock.py, which needs fcntl", strict=True)
-def test_import_and_export_work_through_a_server(server, tmp_path):
+def test_episode_files_can_be_imported_to_a_server(server, tmp_path):
     (tmp_path / "episodes").mkdir()
     np.savez(tmp_path / "episodes/0.npz", reward=np.arange(5.0), is_first=np.arange(5) == 0)
     flags = "--table", "train", "--timeout", 60
@@ -38,11 +38,9 @@ def test_import_and_export_work_through_a_server(server, tmp_path):
     assert result.returncode == 0, result.stderr
     with replaysvc.connect(server.address, timeout=60) as store:
         assert len(store.table("train")) == 5
-    result = run("export", server.address, "--to", tmp_path / "out", "--format", "dreamer", *flags)
-    assert result.returncode == 0 and "Exported 5 steps" in result.stdout, result.stderr
 
 
-@pytest.mark.parametrize("command", [["serve", "--data"], ["verify"], ["demo", "--game"]], ids=lambda c: c[0])
+@pytest.mark.parametrize("command", ["serve --data", "verify", "demo --game", "export data --table t --to"])
 def test_commands_that_need_a_data_directory_say_where_to_run(command, tmp_path):
-    result = run(*command, tmp_path)
+    result = run(*command.split(), tmp_path)
     assert result.returncode == 1 and len(result.stderr.splitlines()) == 1 and "WSL" in result.stderr

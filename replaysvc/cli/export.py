@@ -3,7 +3,7 @@
 import argparse
 import sys
 
-from replaysvc.cli.flags import add_client_flags
+from replaysvc.cli.flags import add_client_flags, require_posix
 from replaysvc.cli.transfers import PLACE, conclude, reach_with_flags
 
 
@@ -16,6 +16,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    require_posix("An export")  # every format goes through a data directory
+
     from replaysvc.transfer import export_data
 
     with reach_with_flags(arguments.source, arguments) as source:
