@@ -27,6 +27,8 @@ _PLAIN_BYTES = 384  # such as a block of actions, rewards and flags, for which a
 _SMALL_BYTES = 1 << 15
 _IDLE_CONTEXTS = 16  # those of a burst of threads are let go
 _READ_INTO = zstandard.ZstdDecompressionReader.readinto
+# Before 0.26, which needs Python 3.11, the one-shot decoder takes some frames that the streaming one refuses.
+_ONE_SHOT_IS_LAX = tuple(map(int, zstandard.__version__.split(".")[:2])) < (0, 26)
 
 # A zstd context crashes if two threads share it, and one for each of a server's threads
 # would cost more than its cache. So they are borrowed from these lists.
@@ -134,6 +136,9 @@ def _decoded_size(frame: Bytes, expected: int) -> int:
             raise BadPart("its zstd window must span the whole frame")
         decompressor = _borrow_decompressor()
         size = len(decompressor.decompress(frame, allow_extra_data=False))
+        if _ONE_SHOT_IS_LAX:
+            reader = decompressor.stream_reader(frame)
+            size = len(reader.read(1)) + len(reader.read(expected))  # one read would decode in one shot
     except zstandard.ZstdError as error:
         raise BadPart(f"zstd cannot decode it ({error})") from None
     _give_back(_decompressors, decompressor)

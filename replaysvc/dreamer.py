@@ -8,8 +8,8 @@ import os
 import threading
 import uuid
 import warnings
-import weakref
 from collections.abc import Iterable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -28,13 +28,15 @@ from replaysvc import (
     Uniform,
     Writer,
     limits,
+    tokens,
 )
-from replaysvc.client.lifetime import EXIT_SECONDS
+from replaysvc.client import lifetime
+from replaysvc.client.interrupts import holding
 from replaysvc.credentials import FilePath
 from replaysvc.dreamer_home import Home
 from replaysvc.dreamer_selectors import honoured
 from replaysvc.dreamer_table import Wanted, patiently
-from replaysvc.errors import quoted
+from replaysvc.errors import quoted, warn
 from replaysvc.schema import DREAMER_LATENTS, Array
 from replaysvc.settings import TableSettings
 
@@ -90,32 +92,49 @@ class Replay:
             raise SettingsError(f"address must be that of one server, not {quoted(address)}.")
 
         path = self._path = _as_path(directory)
+        user = object()
         if address is not None:
             scratch = None
             if table is None and path is None:
                 table = scratch = f"temporary-{uuid.uuid4().hex}"
-            home = Home.on_server(lambda: replaysvc.connect(address, token=token, tls=tls), scratch)
+            home = Home.on_server(lambda: replaysvc.connect(address, token=token, tls=tls), scratch, user)
         elif path is None:
-            home = Home.temporary()
+            home = Home.temporary(user)
         elif "://" in path:
             raise SettingsError(f"{quoted(path)} is not a local directory. Pass address= to use a server.")
         else:
-            home = Home.in_directory(path)
+            home = Home.in_directory(path, user)
         if table is None:
             table = _table_name(path) if address and path else _OWN_TABLE
-        self._leave = weakref.finalize(self, home.leave)
+        self._leave = partial(home.leave, user)
+        self._closed = False
+        lifetime.when_collected(self, self._leave)
         try:
             self._windows = home.table(table, wanted)
+            first = self._first_batch_number()
         except BaseException:
             self._leave()
             raise
+        if self.table.settings.action_leads_to_row:
+            warn(
+                f"In {self.table!r}, `action` is the action that led to a row, but DreamerV3 takes it for "
+                "the one taken there. Export the table with --format dreamer, which moves each into place."
+            )
 
         self._writers: dict[int | str, Writer] = {}
         self._latent_fields: list[str] | None = None
         # A series for each mode, since the threads that draw them run in no fixed order.
-        self._batch_numbers = {mode: itertools.count(_MODES.index(mode), len(_MODES)) for mode in _MODES}
+        self._batch_numbers = {
+            mode: itertools.count(first + _MODES.index(mode), len(_MODES)) for mode in _MODES
+        }
         self._counts: collections.Counter[str] = collections.Counter()
-        self._counts_lock = threading.Lock()
+        self._counts_lock = threading.RLock()
+
+    def _first_batch_number(self) -> int:
+        """It follows from the table's history, so a run that resumes does not repeat its earlier draws."""
+        stats = self.table.stats()
+        history = stats["inserted"], stats["batches"]
+        return int.from_bytes(tokens.digest(*history)[:7], "big") if any(history) else 0
 
     def _wanted(self, selector: Any, mutable: Iterable[str], *, named: bool) -> Wanted:
         """A table that is asked for by name may be a config file's, so there None changes nothing."""
@@ -188,16 +207,21 @@ class Replay:
         self._count("updates", math.prod(getattr(ids, "shape", ())[:-1]))
 
     def _count(self, what: str, amount: int) -> None:
-        with self._counts_lock:
-            self._counts[what] += amount
+        holding(self._counts_lock, self._add_to_count, what, amount)
+
+    def _add_to_count(self, what: str, amount: int) -> None:
+        self._counts[what] += amount
+
+    def _take_counts(self) -> collections.Counter[str]:
+        counts, self._counts = self._counts, collections.Counter()
+        return counts
 
     def stats(self) -> dict[str, float]:
         """DreamerV3's figures, and `disk_gb`. The counts are those since the last call."""
         self._check_open()
         patiently(self._windows.refresh)
         stats = patiently(self.table.stats)
-        with self._counts_lock:
-            counts, self._counts = self._counts, collections.Counter()
+        counts = holding(self._counts_lock, self._take_counts)
         inserts, samples = counts["inserts"], counts["samples"]
         return {
             "items": len(self),
@@ -252,18 +276,18 @@ class Replay:
             from replaysvc.transfer.dreamer import has_chunks
 
             if has_chunks(path):
-                with self._windows.importing(streams=len(files)):
-                    import_data(path, self.table, format="dreamer")
+                self._windows.importing(len(files), lambda: import_data(path, self.table, format="dreamer"))
 
     def _check_open(self) -> None:
-        if not self._leave.alive and threading.main_thread().is_alive():
+        if self._closed and threading.main_thread().is_alive():
             raise Closed(f"The replay {quoted(self.name)} is closed.")
 
     def close(self) -> None:
         """End its streams and let go of the store. The end of the process does the same."""
+        was_closed, self._closed = self._closed, True
         try:
-            if self._leave.alive:
-                self._windows.close_writers(self._writers, EXIT_SECONDS)
+            if not was_closed:
+                self._windows.close_writers(self._writers)
         finally:
             self._leave()
 

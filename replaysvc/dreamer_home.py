@@ -2,71 +2,75 @@
 
 import contextlib
 import os
-import shutil
-import tempfile
 import threading
 from collections.abc import Callable
 
 import replaysvc
 from replaysvc import ReplayError, Store
+from replaysvc.client import lifetime
+from replaysvc.client.interrupts import holding
+from replaysvc.client.store import open_temporary
 from replaysvc.dreamer_table import Wanted, WindowTable
+
+_lock = threading.RLock()  # reentrant, since a finaliser may call `leave`
+_by_directory: dict[tuple[int, str], "Home"] = {}
 
 
 class Home:
     """A store and its tables. A directory has one in each process, which its last user closes."""
 
-    _lock = threading.RLock()  # reentrant, since a finaliser may call `leave`
-    _by_directory: dict[tuple[int, str], "Home"] = {}  # noqa: RUF012
-
     def __init__(self, store: Store, clean_up: Callable[[], object] = lambda: None) -> None:
         self.store = store
         self._clean_up = clean_up
         self._pid = os.getpid()
-        self._users = 1
+        self._users: set[object] = set()
+        self._closed = False
         self._tables: dict[str, WindowTable] = {}
 
     @classmethod
-    def in_directory(cls, directory: str) -> "Home":
+    def in_directory(cls, directory: str, user: object) -> "Home":
         key = os.getpid(), os.path.realpath(directory)
-        with cls._lock:
-            if home := cls._by_directory.get(key):
-                home._users += 1
-                return home
-            home = cls._by_directory[key] = cls(replaysvc.open(directory), lambda: cls._by_directory.pop(key))
-            return home
+
+        def join() -> Home:
+            if key not in _by_directory:
+                _by_directory[key] = cls(replaysvc.open(directory), lambda: _by_directory.pop(key))
+            return _by_directory[key].used_by(user)
+
+        return holding(_lock, join)
 
     @classmethod
-    def temporary(cls) -> "Home":
-        directory = tempfile.mkdtemp(prefix="replaysvc-")
-        return cls(replaysvc.open(directory), lambda: shutil.rmtree(directory, ignore_errors=True))
+    def temporary(cls, user: object) -> "Home":
+        return cls(open_temporary("replaysvc-")).used_by(user)
 
     @classmethod
-    def on_server(cls, connect: Callable[[], Store], temporary_table: str | None) -> "Home":
+    def on_server(cls, connect: Callable[[], Store], temporary_table: str | None, user: object) -> "Home":
         def clean_up() -> None:
             # Once the store is closed, or its writers would warn that their table is gone.
             if temporary_table:
                 with contextlib.suppress(ReplayError), connect() as store:
                     store.delete_table(temporary_table)
 
-        return cls(connect(), clean_up)
+        return cls(connect(), clean_up).used_by(user)
+
+    def used_by(self, user: object) -> "Home":
+        self._users.add(user)
+        return self
 
     def table(self, name: str, wanted: Wanted) -> WindowTable:
         table = self._tables.get(name) or self._tables.setdefault(name, WindowTable(self.store, name, wanted))
         table.want(wanted)
         return table
 
-    def leave(self) -> None:
-        if os.getpid() != self._pid:
-            return
-        if threading.current_thread().name.startswith("replaysvc"):
-            # The collector ran on a thread that closing the store would wait for.
-            threading.Thread(target=self.leave).start()
-            return
-        with self._lock:
-            self._users -= 1
-            if self._users:
-                return
-            try:
-                self.store.close()
-            finally:
-                self._clean_up()
+    def leave(self, user: object) -> None:
+        """It may be repeated, as after an interrupt."""
+        if os.getpid() == self._pid:
+            holding(_lock, self._leave, user)
+
+    def _leave(self, user: object) -> None:
+        self._users.discard(user)
+        if not self._users and not self._closed:
+            lifetime.close(self.store._transport, then=self._forget)
+
+    def _forget(self) -> None:
+        self._closed = True
+        self._clean_up()

@@ -2,13 +2,16 @@
 
 import contextlib
 import math
+import sys
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from replaysvc import ReplayError, SettingsError, Store, TableNotFound, Unavailable, Writer, limits
+from replaysvc.client import lifetime
+from replaysvc.client.interrupts import holding
 from replaysvc.client.sender import logger
 from replaysvc.client.writer import check_worker
 from replaysvc.settings import TableSettings
@@ -38,6 +41,30 @@ class Wanted:
     settings: Mapping[str, Any]  # as in create_table. `mutable` adds to the table's
 
 
+class _Counts(NamedTuple):
+    """As they stood when `writer` was at `position`.
+
+    What that writer has taken since is read from it, so an interrupted `add` cannot skew them.
+    """
+
+    added: int  # by this process
+    windows: Mapping[int, int]  # by length, evicted ones included
+    writer: Writer | None = None
+    position: int = 0
+
+    def windows_of(self, length: int) -> int:
+        reached = self.writer.position if self.writer else 0
+        return self.windows[length] + max(0, reached - max(self.position, length - 1))
+
+    @property
+    def steps(self) -> int:
+        return self.added + (self.writer.position - self.position if self.writer else 0)
+
+    def following(self, writer: Writer) -> "_Counts":
+        windows = {length: self.windows_of(length) for length in self.windows}
+        return _Counts(self.steps, windows, writer, writer.position)
+
+
 class WindowTable:
     """Keeps the table's capacity at the wanted windows plus the steps that begin none.
 
@@ -59,52 +86,58 @@ class WindowTable:
         self._lock = threading.RLock()
         self._wanted = wanted
         self._writers: tuple[Writer, ...] = ()  # replaced whole, so that readers need no lock
-        self._windows: dict[int, int] = {}  # by length, evicted ones included
+        self._counts = _Counts(0, {})
         self._limit = limits.CAPACITY
         self._rate_limited = False
         # Marks on the count of this process's adds.
-        self._added = self._full_at = 0
+        self._full_at = 0
         self._refit_at = math.inf
 
     def want(self, wanted: Wanted) -> None:
-        with self._lock:
-            before, self._wanted = self._wanted, wanted
-            self._windows.setdefault(wanted.length, 0)
-            try:
-                self.refresh()
-            except ReplayError:
-                self._wanted = before
-                raise
+        holding(self._lock, self._want, wanted)
+
+    def _want(self, wanted: Wanted) -> None:
+        before = self._wanted
+        try:
+            self._wanted = wanted
+            self._refresh()
+        except BaseException:
+            self._wanted = before
+            raise
 
     def count(self, length: int) -> int:
-        return min(self._windows[length], self._limit)
+        return min(self._counts.windows_of(length), self._limit)
 
     def add(self, writers: dict[int | str, Writer], worker: Any, step: Mapping[str, Any]) -> int:
         """Add a step to the worker's stream among `writers`, and return that stream's length."""
         worker = check_worker(worker)
         # Opened outside the lock, so that a new worker holds up no other. A spare one closes itself.
         candidate = writers.get(worker) or patiently(lambda: self.table.writer(worker))
-        with self._lock:
-            if (writer := writers.get(worker)) is None:
-                writer = writers[worker] = candidate
-                self._writers += (writer,)
-                # A change of capacity waits for the disk, so one serves all who join before it matters.
-                self._refit_at = min(self._refit_at, self._full_at)
-            if self._added >= self._refit_at:
-                patiently(self._fit)
-            writer.add(step)
-            self._added += 1
-            position = writer.position
-            for length in self._windows:
-                self._windows[length] += position >= length
-            return position
+        return holding(self._lock, self._add, writers, candidate, step)
 
-    def close_writers(self, writers: dict[int | str, Writer], timeout: float) -> None:
-        with self._lock:
-            for worker, writer in list(writers.items()):
-                writer.close(timeout)
-                del writers[worker]
-                self._writers = tuple(other for other in self._writers if other is not writer)
+    def _add(self, writers: dict[int | str, Writer], candidate: Writer, step: Mapping[str, Any]) -> int:
+        if (writer := writers.get(candidate.worker)) is None:
+            # A change of capacity waits for the disk, so one serves all who join before it matters.
+            self._refit_at, writer = min(self._refit_at, self._full_at), candidate
+            writers[writer.worker], self._writers = writer, (*self._writers, writer)
+        if self._counts.writer is not writer:
+            self._counts = self._counts.following(writer)
+        if self._counts.steps >= self._refit_at:
+            patiently(self._fit)
+        writer.add(step)
+        return writer.position
+
+    def close_writers(self, writers: dict[int | str, Writer]) -> None:
+        """They share one deadline, with each other and with whatever closes after them."""
+        closing = list(writers.values())
+        if sys.exc_info()[1] is not None:
+            lifetime.finish_or_warn([writer._outbox for writer in closing])
+        else:
+            lifetime.finish_or_raise([writer._outbox for writer in closing])
+        holding(self._lock, self._forget, closing)
+
+    def _forget(self, closed: list[Writer]) -> None:
+        self._writers = tuple(writer for writer in self._writers if writer not in closed)
 
     def publish(self) -> None:
         """Let a sample see the steps added so far, as far as the store takes them."""
@@ -121,21 +154,25 @@ class WindowTable:
 
     def refresh(self) -> None:
         """Catch up with what others did: other writers, an import, a server's config file."""
-        with self._lock:
-            self.publish()
-            self._fit()
-            for length in self._windows:
-                self._windows[length] = self.table.count_windows(length)
+        holding(self._lock, self._refresh)
 
-    @contextlib.contextmanager
-    def importing(self, streams: int) -> Iterator[None]:
-        """Make room for up to `streams` more."""
-        with self._lock:
-            self._fit(streams)
+    def _refresh(self) -> None:
+        self.publish()
+        self._fit()
+        lengths = {*self._counts.windows, self._wanted.length}
+        self._counts = _Counts(self._counts.steps, {n: self.table.count_windows(n) for n in lengths})
+
+    def importing(self, streams: int, run: Callable[[], object]) -> None:
+        """Make room for up to `streams` more, and `run` the import."""
+
+        def fit_and_run() -> None:
             try:
-                yield
+                self._fit(streams)
+                run()
             finally:
-                self.refresh()
+                self._refresh()
+
+        holding(self._lock, fit_and_run)
 
     def _fit(self, more_streams: int = 0) -> None:
         wanted, settings = self._wanted, TableSettings(**vars(self.table.settings))
@@ -154,9 +191,9 @@ class WindowTable:
         if (fitted := settings.with_changes(changes)) != settings:
             self.table.configure(**changes)
         held = sum(writer.position for writer in self._writers) + sum(s.stop - s.start for s in others)
-        self._full_at = self._added + fitted.capacity - held
+        self._full_at = self._counts.steps + fitted.capacity - held
         self._limit = wanted.capacity or max(1, settings.capacity - spare)
         self._rate_limited = settings.limiter is not None
         # The streams of earlier runs give their spare steps back as they are evicted.
         period = max(wanted.length, self._limit // _REFITS_PER_TURNOVER)
-        self._refit_at = self._added + period if others else math.inf
+        self._refit_at = self._counts.steps + period if others else math.inf

@@ -1,6 +1,8 @@
 """The errors that callers can tell apart. They are the same in-process and over the network."""
 
 import difflib
+import sys
+import warnings
 from collections.abc import Iterable
 
 
@@ -69,3 +71,11 @@ def suggestion(name: object, known: Iterable[str]) -> str:
     if not names:
         return "There are none."
     return "Choose from " + ", ".join(map(quoted, names[:12])) + (", ..." if len(names) > 12 else ".")
+
+
+def warn(message: str) -> None:
+    """Warn of a likely mistake, and point at the user's line that made it."""
+    frame, level = sys._getframe(), 1
+    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] == "replaysvc":
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, RuntimeWarning, stacklevel=level)

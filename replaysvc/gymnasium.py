@@ -1,7 +1,7 @@
 """Plays Gymnasium environments into a buffer, storing real transitions and no others."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from types import TracebackType
 from typing import Any, NamedTuple
 
@@ -10,10 +10,13 @@ from typing_extensions import Self
 
 from replaysvc import limits
 from replaysvc.client.table import Table
+from replaysvc.client.values import as_array
 from replaysvc.errors import InvalidRequest, quoted
+from replaysvc.nested import map_leaves
 from replaysvc.replay_buffer import ReplayBuffer
 
 try:
+    from gymnasium import spaces
     from gymnasium.vector import AutoresetMode, VectorEnv
     from gymnasium.vector.utils import iterate
 except ImportError as error:
@@ -61,48 +64,65 @@ class Collector:
             if self._obs is None:
                 self._reset()
             # Copied, since an environment may write each observation into the same array.
-            obs = copy.deepcopy(self._obs)
+            obs = _copied(self._obs)
             action = self._env.action_space.sample() if policy is None else policy(self._obs)
-            try:
-                episodes += self._step(obs, action)
-            except BaseException:
-                self._obs = None  # the environment's state is unknown, so the next call starts afresh
-                raise
+            # If the step fails, the environment's state is unknown, and the next call starts afresh.
+            self._obs = None
+            self._obs = self._step(obs, _copied(action), episodes)
         return episodes
 
     def _reset(self) -> None:
-        self._obs, _ = self._env.reset(seed=self._seed)
-        self._seed = None
         self._resetting[:] = self._lengths[:] = self._rewards[:] = 0
+        self._obs, self._seed = self._env.reset(seed=self._seed)[0], None
 
-    def _step(self, obs: Any, action: Any) -> list[Episode]:
+    def _step(self, obs: Any, action: Any, episodes: list[Episode]) -> Any:
+        """Store the transitions, add the episodes that ended, and return the next observation."""
         env, mode = self._env, self._mode
-        self._obs, reward, terminated, truncated, info = env.step(action)
-        rewards, terminals, cut_offs = (np.reshape(x, self._count) for x in (reward, terminated, truncated))
+        # The environment gets a copy of its own, since some scale or clip the action in place.
+        new_obs, *numbers, info = env.step(_copied(action))
+        rewards, terminals, cut_offs = (
+            as_array(name, value).reshape(self._count)
+            for name, value in zip(("reward", "terminated", "truncated"), numbers, strict=True)
+        )
         ended = np.logical_or(terminals, cut_offs) & ~self._resetting
-        before, after = self._each(env.observation_space, obs), self._each(env.observation_space, self._obs)
-        actions = self._each(env.action_space, action)
-        episodes = []
+        before, after = self._each("observation", obs), self._each("observation", new_obs)
+        actions = self._each("action", action)
+        if mode == AutoresetMode.SAME_STEP and ended.any():
+            # By who is done, since not every environment gives the mask `_final_obs`.
+            for i, final in self._final_observations(info, np.flatnonzero(ended).tolist()):
+                after[i] = _in_floats(env.single_observation_space, final)
         for i in np.flatnonzero(~self._resetting).tolist():
-            # Indexed by who is done, since not every environment gives the mask `_final_obs`.
-            next_obs = _final_obs(info, i) if ended[i] and mode == AutoresetMode.SAME_STEP else after[i]
             stream = i if self._is_vector else None
             self.buffer.add(
-                before[i], actions[i], rewards[i], next_obs, terminals[i], cut_offs[i], env=stream
+                before[i], actions[i], rewards[i], after[i], terminals[i], cut_offs[i], env=stream
             )
             self._lengths[i] += 1
             self._rewards[i] += rewards[i]
             if ended[i]:
                 episodes.append(Episode(i, int(self._lengths[i]), float(self._rewards[i])))
                 self._lengths[i] = self._rewards[i] = 0
+
         if mode == AutoresetMode.NEXT_STEP:
             self._resetting = ended
-        elif mode == AutoresetMode.DISABLED and episodes:
-            self._obs, _ = env.reset(options={"reset_mask": ended}) if self._is_vector else env.reset()
-        return episodes
+        elif mode == AutoresetMode.DISABLED and ended.any():
+            new_obs, _ = env.reset(options={"reset_mask": ended}) if self._is_vector else env.reset()
+        return new_obs
 
-    def _each(self, space: Any, value: Any) -> list[Any]:
-        return list(iterate(space, value)) if self._is_vector else [value]
+    def _each(self, kind: str, value: Any) -> list[Any]:
+        """Each environment's observation or action."""
+        space = getattr(self._env, f"{kind}_space")
+        if not self._is_vector:
+            return [_in_floats(space, value)]
+        return list(iterate(space, _in_floats(space, value)))
+
+    def _final_observations(self, info: Any, ended: list[int]) -> list[tuple[int, Any]]:
+        if isinstance(info, list):  # as DictInfoToList gives it
+            return [(i, _final_obs(info[i])) for i in ended]
+        final, space = _final_obs(info), self._env.observation_space
+        # Gymnasium gives one object for each environment, and batched simulators give a whole batch.
+        if isinstance(final, Mapping) or (isinstance(final, tuple) and isinstance(space, spaces.Tuple)):
+            final = list(iterate(space, final))
+        return [(i, final[i]) for i in ended]
 
     def close(self) -> None:
         """Flush and end its streams, unless the buffer is the caller's. The environment stays open."""
@@ -128,9 +148,24 @@ def _autoreset_mode(env: Any) -> Any:
         raise InvalidRequest(f"The environment has the unknown autoreset_mode {quoted(mode)}.") from None
 
 
-def _final_obs(info: Any, index: int) -> Any:
-    if "final_obs" not in info:
-        raise InvalidRequest(
-            "The environment's autoreset_mode is SAME_STEP, but it gave no info['final_obs']."
-        )
-    return info["final_obs"][index]
+def _final_obs(info: Mapping[str, Any]) -> Any:
+    for key in ("final_obs", "final_observation"):  # the second is its name before Gymnasium 1.0
+        if key in info:
+            return info[key]
+    raise InvalidRequest("The environment's autoreset_mode is SAME_STEP, but it gave no info['final_obs'].")
+
+
+def _copied(value: Any) -> Any:
+    return map_leaves(lambda x: x.detach().clone() if hasattr(x, "detach") else copy.deepcopy(x), value)
+
+
+def _in_floats(space: Any, value: Any) -> Any:
+    """Whole numbers as floats wherever the space has floats, so that they fix no field as an integer."""
+    if isinstance(space, spaces.Dict) and isinstance(value, Mapping):
+        return {key: _in_floats(space.spaces.get(key), item) for key, item in value.items()}
+    if isinstance(space, spaces.Tuple) and isinstance(value, tuple | list) and len(value) == len(space):
+        return tuple(map(_in_floats, space.spaces, value))
+    if isinstance(space, spaces.Box) and space.dtype.kind == "f":
+        array = as_array("an observation or action", value)
+        return array.astype(space.dtype) if array.dtype.kind in "biu" else value
+    return value

@@ -1,22 +1,20 @@
 """A ring of transitions for DQN, SAC and TD3, as a view on a table."""
 
-import contextlib
 import functools
-import multiprocessing.util
 import os
-import shutil
-import tempfile
-import threading
 import time
 from collections.abc import Callable, Generator, Iterable
 from types import TracebackType
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 from typing_extensions import Self
 
 from replaysvc import limits
+from replaysvc.client import lifetime
 from replaysvc.client import store as stores
+from replaysvc.client.interrupts import shielded
+from replaysvc.client.pipeline import Pipeline
 from replaysvc.client.query import check_keys, make_draw
 from replaysvc.client.table import Table
 from replaysvc.client.transition_reader import TransitionReader
@@ -64,7 +62,7 @@ class ReplayBuffer:
         self._reader: TransitionReader | None = None
         self._streams: dict[int, dict[int | None, TransitionWriter]] = {}  # by process, then by `env`
         self._closed = False
-        self._discard: Callable[[], object] | None = None
+        self._own_store: stores.Store | None = None
         if table is None:
             table = self._temporary_table(capacity, selector)
         elif not isinstance(table, Table):
@@ -80,20 +78,19 @@ class ReplayBuffer:
         capacity = limits.check_int("capacity", capacity, 2, limits.CAPACITY)
         if isinstance(selector, Fifo):
             raise InvalidRequest("A ReplayBuffer draws at random, so its selector cannot be Fifo().")
-        with contextlib.ExitStack() as undo:
-            directory = tempfile.mkdtemp(prefix="replaysvc-buffer-")
-            undo.callback(shutil.rmtree, directory, ignore_errors=True)
-            store = undo.enter_context(stores.open(directory))
-            table = store.create_table("transitions", capacity, selector=selector or Uniform())
-            # Unlike weakref.finalize, this runs when a child of multiprocessing exits, and never in a fork.
-            self._discard = multiprocessing.util.Finalize(self, _unwind, (undo.pop_all(),), exitpriority=1)
-        return table
+        self._own_store = store = stores.open_temporary("replaysvc-buffer-")
+        lifetime.when_collected(self, store.close).atexit = False
+        try:
+            return store.create_table("transitions", capacity, selector=selector or Uniform())
+        except BaseException:
+            store.close()
+            raise
 
     def __repr__(self) -> str:
         return f"<replaysvc.ReplayBuffer of {self.n_step}-step transitions on {self.table!r}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        if self._discard is not None:
+        if self._own_store is not None:
             raise InvalidRequest(
                 "A ReplayBuffer with a temporary store belongs to one process. To share one, run "
                 "`replaysvc serve` and pass table= from replaysvc.connect()."
@@ -128,8 +125,11 @@ class ReplayBuffer:
             stream = streams.setdefault(env, TransitionWriter(self.table, worker, self._timeout))
         stream.add(obs, action, reward, next_obs, terminated, truncated)
 
+    def _own_streams(self) -> list[TransitionWriter]:
+        return list(self._streams.get(os.getpid(), {}).values())
+
     def _writers(self) -> list[Writer]:
-        return [stream.writer for stream in list(self._streams.get(os.getpid(), {}).values())]
+        return [stream.writer for stream in self._own_streams()]
 
     def flush(self, timeout: float | None = None) -> None:
         """Return once every transition and priority so far can be sampled and is on stable storage."""
@@ -141,12 +141,24 @@ class ReplayBuffer:
 
     def close(self) -> None:
         """Flush and end its streams. A temporary store is deleted."""
-        if self._discard is not None:
-            self._discard()
+        if self._own_store is not None:
+            self._own_store.close()
+        elif lifetime.after_interrupt():  # as in a `finally` that Ctrl-C has reached
+            self._finish_or_warn()
         else:
+            remaining = _countdown(self._timeout)
+            # No stream ends before all are flushed, so a close that raises leaves the buffer usable.
             for writer in self._writers():
-                writer.close()
+                writer.flush(remaining())
+            self._closed = True
+            for writer in self._writers():
+                writer.close(remaining())
         self._closed = True
+
+    def _finish_or_warn(self) -> None:
+        """It is bounded, and does not hide the exception that is on its way out."""
+        self._closed = True
+        lifetime.finish_or_warn([writer._outbox for writer in self._writers()], self._timeout)
 
     def __enter__(self) -> Self:
         return self
@@ -154,12 +166,10 @@ class ReplayBuffer:
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        if error is None or self._discard is not None:
+        if error is None or self._own_store is not None:
             self.close()
-            return
-        self._closed = True
-        for writer in self._writers():
-            writer.__exit__(kind, error, traceback)  # bounded, and it does not hide the error
+        else:
+            self._finish_or_warn()
 
     # Sampling
 
@@ -185,8 +195,14 @@ class ReplayBuffer:
     ) -> Transitions:
         """Draw transitions. It waits while there are none, or while a rate limit holds it back."""
         draw, remaining = make_draw(self.table.name, batch_size, mode, seed, beta), _countdown(timeout)
-        request, reader = self._prepare(draw, replace, remaining, patient=timeout is not None)
-        return reader.decode(*self.table._draw_transitions(request, remaining()), self.frame_stack)
+        if self._reader is None:
+            self._make_reader(draw, replace, remaining, patient=timeout is not None)
+
+        def draw_and_decode() -> Transitions:
+            request, reader = self._prepare(draw, replace, remaining)
+            return reader.decode(*self.table._draw_transitions(request, remaining()), self.frame_stack)
+
+        return shielded(draw_and_decode)
 
     def batches(
         self,
@@ -199,14 +215,32 @@ class ReplayBuffer:
         mode: str = "train",
     ) -> Generator[Transitions, None, None]:
         """Like `sample`, but endless and drawn a few batches ahead. `close()` ends it."""
-        draw = make_draw(self.table.name, batch_size, mode, seed, beta)
-        request, reader = self._prepare(draw, replace, _countdown(timeout), patient=timeout is not None)
-        with contextlib.closing(self.table._transition_series(request, timeout)) as series:
-            for reply in series:
-                yield reader.decode(*reply, request.frame_stack)
+
+        def start() -> tuple[Pipeline, TransitionReader]:
+            draw, remaining = make_draw(self.table.name, batch_size, mode, seed, beta), _countdown(timeout)
+            if self._reader is None:
+                self._make_reader(draw, replace, remaining, patient=timeout is not None)
+            request, reader = self._prepare(draw, replace, remaining)
+            return self.table._transition_series(request, timeout), reader
+
+        return _TransitionBatches(start, self.frame_stack)
+
+    def _make_reader(
+        self, draw: pb.Draw, replace: bool, remaining: Callable[[], float], *, patient: bool
+    ) -> None:
+        self._wait_for_own_adds(remaining)
+        if not replace and not patient and not len(self):
+            raise InvalidRequest(
+                f"{draw.batch_size} transitions cannot be drawn without replacement: the buffer has none."
+            )
+        fields = self._wait_for_fields(remaining())
+        own_paths = [path for stream in self._own_streams()[:1] for path in stream.key_paths]
+        reader = TransitionReader(fields, self._obs_keys, self.table._key_paths() or own_paths)
+        self.table._warn_unless_episodes_are_marked()
+        self._reader = reader
 
     def _prepare(
-        self, draw: pb.Draw, replace: bool, remaining: Callable[[], float], *, patient: bool
+        self, draw: pb.Draw, replace: bool, remaining: Callable[[], float]
     ) -> tuple[pb.TransitionsRequest, TransitionReader]:
         request = pb.TransitionsRequest(
             draw=draw,
@@ -216,12 +250,7 @@ class ReplayBuffer:
             without_replacement=not replace,
         )
         self._wait_for_own_adds(remaining)
-        if self._reader is None:
-            if not replace and not patient and not len(self):
-                raise InvalidRequest(
-                    f"{draw.batch_size} transitions cannot be drawn without replacement: the buffer has none."
-                )
-            self._reader = TransitionReader(self._wait_for_fields(remaining()), self._obs_keys)
+        assert self._reader is not None
         self._reader.name_fields(request)
         return request, self._reader
 
@@ -247,6 +276,28 @@ class ReplayBuffer:
         self.table.update(transitions.step_ids, priorities=priorities)
 
 
+class _TransitionBatches(Generator[Transitions, None, None]):
+    """Unlike a generator function's, it can be used again after an exception has passed through it."""
+
+    def __init__(self, start: Callable[[], tuple[Pipeline, TransitionReader]], frame_stack: int) -> None:
+        self._start = start
+        self._frame_stack = frame_stack
+        self._started: tuple[Pipeline, TransitionReader] | None = None
+        self._closed = False
+
+    def send(self, value: None) -> Transitions:
+        if self._closed:
+            raise StopIteration
+        pipeline, reader = self._started = self._started or self._start()
+        return reader.decode(*pipeline.next(), self._frame_stack)
+
+    def throw(self, error: Any, *details: Any) -> NoReturn:
+        self._closed = True
+        if self._started:
+            self._started[0].close()
+        raise error
+
+
 def _check_obs_keys(obs_keys: str | Iterable[str] | None) -> str | tuple[str, ...]:
     names = check_keys("obs_keys", "obs" if obs_keys is None else obs_keys)
     if not names:
@@ -258,11 +309,3 @@ def _countdown(timeout: float | None) -> Callable[[], float]:
     """What is left of one timeout that several waits share."""
     deadline = time.monotonic() + limits.check_timeout(timeout)
     return lambda: max(0.0, deadline - time.monotonic())
-
-
-def _unwind(cleanup: contextlib.ExitStack) -> None:
-    # The garbage collector may run on one of the store's own threads, which closing it waits for.
-    if threading.current_thread().name.startswith("replaysvc"):
-        threading.Thread(target=cleanup.close, daemon=False).start()
-    else:
-        cleanup.close()

@@ -3,6 +3,7 @@
 import math
 import warnings
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,10 +12,10 @@ from replaysvc import limits
 from replaysvc.batch import Batch
 from replaysvc.client import values as conversion
 from replaysvc.errors import InvalidRequest, SchemaError
-from replaysvc.nested import map_leaves, unflatten
+from replaysvc.nested import KeyPath, map_leaves, unflatten
 from replaysvc.returns import gae, real_array
 from replaysvc.schema import Array, Schema
-from replaysvc.tensors import as_index, to_host, to_tensors
+from replaysvc.tensors import as_index, to_tensors
 
 _FLAGS = ("terminated", "truncated")
 
@@ -50,6 +51,15 @@ class Rollout(NamedTuple):
         return Rollout(Batch(steps), advantages, returns)
 
 
+@dataclass
+class _Held:
+    """A step counts once `final_values` has it, so an `add` that is interrupted leaves nothing."""
+
+    arrays: dict[str, Array] = field(default_factory=dict)
+    final_values: list[Array | None] = field(default_factory=list)
+    estimates: tuple[Array, Array] | None = None  # of the steps that there were then
+
+
 class RolloutBuffer:
     """Holds up to `capacity` calls of `add` in memory, until `get` hands them over.
 
@@ -59,16 +69,15 @@ class RolloutBuffer:
     def __init__(self, capacity: int) -> None:
         self.capacity = limits.check_int("capacity", capacity, 1, limits.CAPACITY)
         self._schema: Schema | None = None
+        self._paths: list[KeyPath] = []  # how the observation and the action were nested
         self._warned = False
         self.clear()
 
     def clear(self) -> None:
-        self._arrays: dict[str, Array] = {}
-        self._final_values: list[Array | None] = []  # one a step
-        self._estimates: tuple[Array, Array] | None = None
+        self._held = _Held()
 
     def __len__(self) -> int:
-        return len(self._final_values)
+        return len(self._held.final_values)
 
     @property
     def full(self) -> bool:
@@ -92,24 +101,27 @@ class RolloutBuffer:
                 f"The rollout is full at {self.capacity} steps: call compute_advantages(), then get()."
             )
         reward = real_array("reward", reward)
-        envs = self._schema.fields["reward"].shape if self._schema else reward.shape
-        numbers = {"reward": reward, "terminated": terminated, "truncated": truncated, "value": value}
-        step = {name: _per_environment(name, given, envs) for name, given in numbers.items()}
-        final = None if final_value is None else _per_environment("final_value", final_value, envs)
+        known = self._schema.fields if self._schema else {}
         given = {"obs": obs, "action": action} | ({} if log_prob is None else {"log_prob": log_prob})
-        flat = map_leaves(to_host, conversion.flatten(given)) | step
+        leaves = [leaf for name, value in given.items() for leaf in conversion.leaves(name, value, known)]
+        flat = conversion.by_name(leaves)
+        envs = known["reward"].shape if known else _environment_axes(reward.shape, flat)
+        numbers = {"reward": reward, "terminated": terminated, "truncated": truncated, "value": value}
+        flat |= {name: _per_environment(name, given, envs) for name, given in numbers.items()}
+        final = None if final_value is None else _per_environment("final_value", final_value, envs)
         if "log_prob" in flat and (log_prob := real_array("log_prob", flat["log_prob"])).size == reward.size:
             flat["log_prob"] = log_prob.reshape(envs)
-
         schema = self._schema or _infer_schema(flat, envs)
         conversion.check_keys(flat, schema)
         row = {name: conversion.convert(field, flat[name]) for name, field in schema.fields.items()}
-        if not self._arrays:
-            self._arrays = {name: np.empty((self.capacity, *a.shape), a.dtype) for name, a in row.items()}
+
+        held = self._held
+        if not held.final_values:
+            held.arrays = {name: np.empty((self.capacity, *a.shape), a.dtype) for name, a in row.items()}
         for name, array in row.items():
-            self._arrays[name][len(self)] = array
-        self._final_values.append(None if final is None else final.astype(np.float32))
-        self._schema, self._estimates = schema, None
+            held.arrays[name][len(self)] = array
+        self._paths, self._schema = self._paths or [path for path, _ in leaves], schema
+        held.final_values.append(None if final is None else final.astype(np.float32))
 
     def compute_advantages(
         self, last_value: Any, last_done: Any = False, gamma: float = 0.99, gae_lambda: float = 0.95
@@ -118,7 +130,7 @@ class RolloutBuffer:
         if not len(self):
             raise InvalidRequest("The rollout is empty: add steps before compute_advantages().")
         rewards, values, terminated, truncated = (
-            self._arrays[name][: len(self)] for name in ("reward", "value", *_FLAGS)
+            self._held.arrays[name][: len(self)] for name in ("reward", "value", *_FLAGS)
         )
         envs = rewards.shape[1:]
         last_value = _per_environment("last_value", last_value, envs, shared=True)
@@ -126,10 +138,10 @@ class RolloutBuffer:
         next_values = np.concatenate((values[1:], np.where(last_done, 0, last_value)[None]))
         cut_short = truncated & ~terminated
         for step in np.flatnonzero(cut_short.reshape(len(self), -1).any(axis=1)):
-            if (final := self._final_values[step]) is None:
+            if (final := self._held.final_values[step]) is None:
                 self._warn_of_missing_final_value()
             next_values[step] = np.where(cut_short[step], 0 if final is None else final, next_values[step])
-        self._estimates = gae(rewards, values, next_values, terminated, truncated, gamma, gae_lambda)
+        self._held.estimates = gae(rewards, values, next_values, terminated, truncated, gamma, gae_lambda)
 
     def _warn_of_missing_final_value(self) -> None:
         if not self._warned:
@@ -142,13 +154,22 @@ class RolloutBuffer:
 
     def get(self) -> Rollout:
         """The steps in order, with their advantages and returns. The buffer is then empty."""
-        if self._estimates is None:
+        estimates = self._held.estimates
+        if estimates is None or len(estimates[0]) != len(self):
             raise InvalidRequest("Call compute_advantages() after the last add() and before get().")
-        flat = {name: array[: len(self)] for name, array in self._arrays.items()}
-        steps = Batch({key: unflatten(key, flat) for key in dict.fromkeys(n.partition("/")[0] for n in flat)})
-        rollout = Rollout(steps, *self._estimates)
+        flat = {name: array[: len(self)] for name, array in self._held.arrays.items()}
+        keys = dict.fromkeys(name.partition("/")[0] for name in flat)
+        rollout = Rollout(Batch({key: unflatten(key, flat, self._paths) for key in keys}), *estimates)
         self.clear()
         return rollout
+
+
+def _environment_axes(rewards: tuple[int, ...], flat: dict[str, Any]) -> tuple[int, ...]:
+    """The shape of the rewards, less any last axes of length 1 that the other values lack."""
+    shapes = [conversion.as_array(name, value).shape for name, value in flat.items() if name != "log_prob"]
+    while rewards[-1:] == (1,) and any(shape[: len(rewards)] != rewards for shape in shapes):
+        rewards = rewards[:-1]
+    return rewards
 
 
 def _per_environment(name: str, value: Any, envs: tuple[int, ...], *, shared: bool = False) -> Array:

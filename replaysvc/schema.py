@@ -13,6 +13,7 @@ import numpy.typing as npt
 
 from replaysvc import limits
 from replaysvc.errors import SchemaError, quoted, suggestion
+from replaysvc.nested import names_under
 
 Array: TypeAlias = npt.NDArray[Any]
 Spec: TypeAlias = tuple[str, tuple[int, ...]]  # a dtype's name and a shape
@@ -175,6 +176,17 @@ class Schema:
     def select(self, keys: Iterable[str] | None) -> list[Field]:
         """The named fields, each once, or all of them for None."""
         return [self.field(name) for name in dict.fromkeys(self.fields if keys is None else keys)]
+
+    def covered(self, keys: Iterable[str]) -> tuple[str, ...]:
+        """The fields that `keys` name, or that are nested under them. Each is listed once."""
+        found = (names_under(key, self.fields) or [self.field(key).name] for key in keys)
+        return tuple(dict.fromkeys(name for names in found for name in names))
+
+    @cached_property
+    def episode_flags(self) -> list[Field]:
+        """The fields that mark episodes."""
+        fields = (self.fields[name] for name in EPISODE_FLAGS if name in self.fields)
+        return [field for field in fields if math.prod(field.shape) == 1]
 
     def difference(self, specs: Mapping[str, Spec]) -> str | None:
         """Describe the first field in which `specs` differ from this schema."""

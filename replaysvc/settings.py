@@ -3,7 +3,7 @@
 import dataclasses
 import json
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, TypeVar
@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 from replaysvc import limits
 from replaysvc.errors import SchemaError, SettingsError, quoted, suggestion
 from replaysvc.grid import Grid
+from replaysvc.nested import KeyPath
 from replaysvc.policies import (
     Checked,
     Fifo,
@@ -23,10 +24,13 @@ from replaysvc.policies import (
     Uniform,
     parts_of,
 )
-from replaysvc.schema import EPISODE_FLAGS, Field, Schema
+from replaysvc.schema import DREAMER_LATENTS, EPISODE_FLAGS, Field, Schema
 from replaysvc.units import parse_size
 
 T = TypeVar("T")
+# Settings that say how to read the fields. None, or nothing, leaves one as it is when a table is
+# created again. A client of release 0.1 refuses keys that it does not know, so they travel apart.
+CONVENTIONS = ("action_leads_to_row", "key_paths")
 _SELECTORS = {kind.__name__.lower(): kind for kind in (Uniform, Prioritized, Recency, Mixture, Fifo)}
 
 
@@ -42,13 +46,21 @@ class Settings:
     limiter: SamplesPerInsert | None = None
     reservoir: Reservoir | None = None
     max_bytes: int | None = None
+    action_leads_to_row: bool | None = None
 
 
 @dataclass(frozen=True)
 class TableSettings(Settings, Checked):
     """Checked settings, with what follows from them."""
 
+    # How a ReplayBuffer's values were nested, for the fields whose slashes do not tell.
+    key_paths: Sequence[KeyPath] | None = None
+
     def __post_init__(self) -> None:
+        if self.action_leads_to_row is not None:
+            self._bool("action_leads_to_row")
+        if self.key_paths is not None:
+            self._set("key_paths", _check_key_paths(self.key_paths))
         self._int("capacity", 1, limits.CAPACITY)
         self._int("chunk_size", 1, limits.CHUNK_STEPS)
         self._bool("online")
@@ -76,7 +88,7 @@ class TableSettings(Settings, Checked):
                     )
 
     def shown(self) -> Settings:
-        return Settings(*(getattr(self, f.name) for f in dataclasses.fields(self)))
+        return Settings(*(getattr(self, f.name) for f in dataclasses.fields(Settings)))
 
     @property
     def is_queue(self) -> bool:
@@ -88,8 +100,16 @@ class TableSettings(Settings, Checked):
         return next((part for _, part in parts_of(self.selector) if isinstance(part, Prioritized)), None)
 
     def is_mutable(self, name: str) -> bool:
-        """An entry covers the field of that name and every field nested under it."""
-        return any(name == entry or name.startswith(entry.rstrip("/") + "/") for entry in self.mutable)
+        return any(_covers(entry, name) for entry in self.mutable)
+
+    def unused_mutable(self, names: Collection[str]) -> str | None:
+        """A warning about an entry of `mutable` that covers none of the fields `names`."""
+        for entry in self.mutable:
+            # DreamerV3 has all three kinds of latents only in some configurations.
+            if entry not in DREAMER_LATENTS and not any(_covers(entry, name) for name in names):
+                hint = suggestion(entry, names)
+                return f"mutable= lists {quoted(entry)}, but the table has no such field. {hint}"
+        return None
 
     def rewritable(self, schema: Schema, keys: Sequence[str]) -> list[Field]:
         """The named fields, which must be distinct and mutable."""
@@ -118,7 +138,8 @@ class TableSettings(Settings, Checked):
         return [(name, ours, theirs) for name, ours, theirs in pairs if ours != theirs]
 
     def to_plain(self) -> dict[str, Any]:
-        return {f.name: to_plain(getattr(self, f.name)) for f in dataclasses.fields(self)}
+        plain = {f.name: to_plain(getattr(self, f.name)) for f in dataclasses.fields(self)}
+        return {key: value for key, value in plain.items() if value is not None or key not in CONVENTIONS}
 
     @classmethod
     def from_plain(cls, plain: object) -> "TableSettings":
@@ -129,6 +150,25 @@ class TableSettings(Settings, Checked):
             if values.get(name) is not None:
                 values[name] = _build(kind, f"the {name}", values[name])
         return _build(cls, "a table", values)
+
+
+def _covers(entry: str, name: str) -> bool:
+    """An entry of `mutable` covers the field of that name and every field nested under it."""
+    return name == entry or name.startswith(entry.rstrip("/") + "/")
+
+
+def _check_key_paths(paths: Any) -> tuple[KeyPath, ...]:
+    def is_list(value: Any, longest: int) -> bool:
+        return isinstance(value, list | tuple) and len(value) <= longest
+
+    def is_key(key: Any) -> bool:
+        return type(key) in (str, int) and len(quoted(key) if type(key) is int else key) <= limits.NAME_LENGTH
+
+    if not is_list(paths, limits.FIELDS) or not all(
+        is_list(path, limits.NESTING) and all(map(is_key, path)) for path in paths
+    ):
+        raise SettingsError(f"key_paths must be a list of lists of keys, not {quoted(paths)}.")
+    return tuple(map(tuple, paths))
 
 
 def _check_mutable(mutable: Any) -> tuple[str, ...]:
@@ -158,11 +198,14 @@ def to_plain(value: Any) -> Any:
     return "inf" if value == math.inf else value
 
 
-def parse_json(text: str) -> dict[str, Any]:
+def parse_json(text: str, only: Collection[str] | None = None) -> dict[str, Any]:
+    """With `only`, other keys are left out: they are those of a later release."""
     try:
         plain = json.loads(text)
     except (ValueError, RecursionError) as error:
         raise SettingsError(f"The settings are not valid JSON: {error}") from None
+    if only is not None and isinstance(plain, dict):
+        plain = {key: value for key, value in plain.items() if key in only}
     return dict(_check_keys(TableSettings, "a table", plain))
 
 

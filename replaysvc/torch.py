@@ -1,6 +1,7 @@
 """A PyTorch dataset of endless batches, for a DataLoader with or without workers."""
 
 import itertools
+import os
 from collections.abc import Iterator
 from typing import Any
 
@@ -14,6 +15,7 @@ from replaysvc.replay_buffer import ReplayBuffer
 from replaysvc.transitions import Transitions
 
 try:
+    from torch import distributed as _distributed
     from torch.utils import data as _data
 except ImportError as error:
     raise ModuleNotFoundError("replaysvc.torch needs PyTorch: install the `torch` extra.") from error
@@ -25,7 +27,8 @@ class ReplayDataset(_data.IterableDataset):  # type: ignore[misc]
     """Yields whole batches of tensors, so give its DataLoader `batch_size=None`.
 
     The other arguments go to `Table.batches`, or to `ReplayBuffer.sample`. Workers need a table
-    from `connect`. A `seed` gives each worker a series of its own, which every new iterator repeats.
+    from `connect`. A `seed` gives each worker of each DDP rank a series of its own, which every new
+    iterator repeats.
     """
 
     def __init__(
@@ -37,6 +40,16 @@ class ReplayDataset(_data.IterableDataset):  # type: ignore[misc]
         self._arguments = arguments
         self._options = options
         self._seed = None if seed is None else limits.check_int("seed", seed, 0, 2**128 - 1)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A worker that is spawned has no process group, so it must be told its rank."""
+        return vars(self) | {"_pickled_rank": self._rank()}
+
+    def _rank(self) -> int:
+        if _distributed.is_available() and _distributed.is_initialized():
+            return int(_distributed.get_rank())
+        launched_as = os.environ.get("RANK", "")  # torchrun sets it
+        return int(launched_as) if launched_as.isdecimal() else vars(self).get("_pickled_rank", 0)
 
     def __iter__(self) -> Iterator[Batch | Transitions]:
         seeds = self._seeds()
@@ -52,5 +65,7 @@ class ReplayDataset(_data.IterableDataset):  # type: ignore[misc]
         if self._seed is None:
             return itertools.repeat(None)
         worker = _data.get_worker_info()
-        rng = np.random.default_rng([worker.id if worker else 0, self._seed])
+        rank = self._rank()
+        entropy = [worker.id if worker else 0, self._seed]
+        rng = np.random.default_rng(np.random.SeedSequence(entropy, spawn_key=(rank,) if rank else ()))
         return (int(rng.integers(2**63)) for _ in itertools.count())

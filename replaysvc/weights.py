@@ -8,7 +8,7 @@ from replaysvc.schema import Array
 def importance_weights(probability: Array, beta: float) -> Array:
     """`(N * probability) ** -beta` over its largest value, in which N cancels.
 
-    A row of no chance, which only a draw without replacement can give, counts as the rarest.
+    A chance so small that it was rounded to 0 counts as the rarest of the others.
     """
     if not beta or not len(possible := probability[probability > 0]):
         return np.ones(len(probability), np.float32)

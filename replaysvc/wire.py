@@ -1,6 +1,7 @@
 """What both ends do with the proto's messages: frame payloads, and convert fields and workers."""
 
 import functools
+import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -11,6 +12,7 @@ from replaysvc.checksum import crc32
 from replaysvc.codec import Bytes
 from replaysvc.errors import InvalidRequest, SchemaError
 from replaysvc.schema import Schema, Spec, check_specs
+from replaysvc.settings import CONVENTIONS, TableSettings, parse_json
 from replaysvc.v1 import replay_pb2 as pb
 
 SERVICE = pb.DESCRIPTOR.services_by_name["Replay"]
@@ -157,6 +159,21 @@ def schema_to_wire(schema: Schema) -> list[pb.Field]:
 
 def schema_from_wire(fields: Iterable[pb.Field]) -> Schema:
     return Schema((field.name, field.dtype, field.shape, field.column) for field in fields)
+
+
+def settings_to_wire(settings: TableSettings, info: pb.TableInfo) -> None:
+    plain = settings.to_plain()
+    more = {key: plain.pop(key) for key in CONVENTIONS if key in plain}
+    info.settings, info.more_settings = json.dumps(plain), json.dumps(more) if more else ""
+
+
+def settings_from_wire(info: pb.TableInfo) -> TableSettings:
+    return _parsed_settings(info.settings, info.more_settings)
+
+
+@functools.lru_cache(maxsize=64)
+def _parsed_settings(settings: str, more: str) -> TableSettings:
+    return TableSettings.from_plain(parse_json(settings) | parse_json(more or "{}", only=CONVENTIONS))
 
 
 def worker_to_wire(worker: int | str) -> pb.Worker:

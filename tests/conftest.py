@@ -63,7 +63,7 @@ class Backend:
         return self.start()
 
     def files(self, pattern="*"):
-        return sorted(path for path in self.data.rglob(pattern) if path.is_file())
+        return sorted(path for path in self.data.rglob(pattern) if path.is_file() and path.name != ".lock")
 
 
 @pytest.fixture(params=["open", "server"])

@@ -117,7 +117,7 @@ def test_files_go_when_their_steps_do(tmp_path):
             f"000000000{start}-0.{kind}" for start in (400, 450) for kind in ("chunk", "patch")
         ]
         store.delete_table("main")
-        assert list(tmp_path.iterdir()) == []
+        assert [path.name for path in tmp_path.iterdir()] == [".lock"]
 
 
 def test_a_directory_in_use_is_refused_to_stores_servers_and_verify(tmp_path):

@@ -5,6 +5,7 @@ import copy
 import json
 import os
 import random
+import re
 
 import numpy as np
 import pytest
@@ -246,7 +247,11 @@ def test_no_request_surprises_the_server_or_harms_another_client(server):
                 if rng.random() < 0.15:
                     requests[-1] = mutate_bytes(rng, requests[-1].SerializeToString())
                 kind, details = raw.refusal(method, *requests)
-                assert kind in expected or "broke off" in details, (method, requests, server.log[-2000:])
+                assert kind in expected or re.search("broke off|not the one", details), (
+                    method,
+                    requests,
+                    server.log[-2000:],
+                )
                 outcomes.add((method, kind))
                 if method in ("CreateTable", "DeclareFields", "DeleteTable", "Restore"):
                     for name in set(store.tables()) - {*TABLES, "bystander"}:

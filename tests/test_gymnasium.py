@@ -116,3 +116,83 @@ def test_after_a_failed_step_it_starts_a_new_episode():
             collector.collect(lambda _: 7, 1)
         collector.collect(lambda _: 0, 2)
         assert [row[5] for row in stored(buffer)[0]] == [False, True, False, False]
+
+
+class Drifting(gymnasium.Env):
+    """It resets to integers in a float space, and scales its action in place."""
+
+    observation_space = gymnasium.spaces.Tuple(
+        (gymnasium.spaces.Box(-9, 9, (2,), np.float32), gymnasium.spaces.Discrete(9))
+    )
+    action_space = gymnasium.spaces.Box(-9, 9, (1,), np.float32)
+
+    def reset(self, *, seed=None, options=None):
+        self.t = 0
+        return (np.array([0, 0]), 0), {}
+
+    def step(self, action):
+        action *= 0.02
+        self.t += 1
+        return (
+            (np.array([0, 0]) if self.t == 1 else np.float32([self.t / 4, 0]), self.t),
+            0,
+            self.t == 3,
+            False,
+            {},
+        )
+
+
+def vectorised(mode):
+    return gymnasium.vector.SyncVectorEnv([Drifting] * 2, autoreset_mode=gymnasium.vector.AutoresetMode(mode))
+
+
+class BatchedFinals(gymnasium.vector.VectorWrapper):
+    """Gives the final observations as one batch, as simulators on a GPU do."""
+
+    def step(self, actions):
+        *rest, info = super().step(actions)
+        if "final_obs" in info:
+            info = {"final_obs": tuple(map(np.stack, zip(*info["final_obs"], strict=True)))}
+        return *rest, info
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        Drifting,
+        lambda: vectorised("NextStep"),
+        lambda: vectorised("SameStep"),
+        lambda: gymnasium.wrappers.vector.DictInfoToList(vectorised("SameStep")),
+        lambda: BatchedFinals(vectorised("SameStep")),
+    ],
+)
+def test_the_collector_stores_what_the_policy_chose_and_the_space_means(make):
+    env = make()
+    chosen = np.ones(env.action_space.shape, np.float32)
+    with replaysvc.ReplayBuffer(100) as buffer:
+        Collector(env, buffer).collect(lambda obs: chosen, 7)
+        t = buffer.sample(len(buffer), replace=False)
+    assert (t.action == 1).all() and t.obs[0].dtype == np.float32 and not t.truncated.any()
+    assert np.array_equal(t.next_obs[1], t.obs[1] + 1) and np.array_equal(t.terminated, t.next_obs[1] == 3)
+    assert np.array_equal(t.next_obs[0][:, 0], np.where(t.next_obs[1] == 1, 0, t.next_obs[1] / 4))
+
+
+def test_final_observations_may_be_a_dict_of_batched_arrays():
+    class Simulator(gymnasium.vector.VectorEnv):
+        num_envs = 2
+        metadata = {"autoreset_mode": gymnasium.vector.AutoresetMode.SAME_STEP}  # noqa: RUF012
+        single_observation_space = gymnasium.spaces.Dict({"x": gymnasium.spaces.Box(0, 9, ())})
+        observation_space = gymnasium.vector.utils.batch_space(single_observation_space, 2)
+        action_space = gymnasium.spaces.MultiDiscrete([2, 2])
+
+        def reset(self, *, seed=None, options=None):
+            return {"x": np.zeros(2, int)}, {}
+
+        def step(self, actions):
+            info = {"final_obs": {"x": np.float32([9, 2.5])}}
+            return {"x": np.float32([1.5, 0])}, np.ones((2, 1)), np.array([0.0, 1.0]), np.zeros(2, bool), info
+
+    with replaysvc.ReplayBuffer(100) as buffer:
+        Collector(Simulator(), buffer).collect(None, 1)
+        t = buffer.sample(2, replace=False)
+    assert sorted(zip(t.next_obs["x"], t.terminated, strict=True)) == [(1.5, False), (2.5, True)]

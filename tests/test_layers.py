@@ -19,6 +19,7 @@ SHARED = {
         "nested",
         "paths",
         "policies",
+        "threads",
         "tokens",
     ),
     *("schema", "settings", "step_ids", "tensors", "transitions", "units", "v1", "weights", "wire"),

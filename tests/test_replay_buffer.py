@@ -238,6 +238,7 @@ def test_one_thread_can_add_and_sample_under_a_rate_limit(store):
     assert len(buffer) == 8
 
 
+@pytest.mark.filterwarnings("ignore:The transitions of several environments")
 def test_threads_can_share_a_buffer(table):
     buffer = ReplayBuffer(table=table, n_step=2)
     for done in [in_background(play, buffer, 1000 * n, 300, env=n % 2) for n in range(4)]:

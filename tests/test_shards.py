@@ -231,3 +231,19 @@ def test_learners_carry_on_without_a_shard_and_it_rejoins(shards, servers, fault
         writer.close()
     table.flush()
     assert sorted(check_streams(table)) == [(0, 0, 100), (1, 0, 200), (2, 0, 100)]
+
+
+def test_without_replacement_counts_only_what_has_a_chance_on_any_shard(shards):
+    table = shards.create_table("t", 3000, selector=replaysvc.Prioritized())
+    for worker in range(3):
+        with replaysvc.ReplayBuffer(table=table, worker=worker) as buffer:
+            for n in range(10):
+                buffer.add([worker, n + 0.0], 0, 0.0, [worker, n + 1.0], False)
+    buffer = replaysvc.ReplayBuffer(table=table)
+    t = buffer.sample(30, replace=False)
+    table.update(t.step_ids, priorities=np.where(t.obs[:, 1] < t.obs[:, 0] ** 2, 100.0 ** -t.obs[:, 0], 0))
+    assert sorted(buffer.sample(5, replace=False).obs.tolist()) == [[1, 0], *([2, n] for n in range(4))]
+    with pytest.raises(replaysvc.InvalidRequest, match="only 5 whose chance"):
+        buffer.sample(6, replace=False)
+    with pytest.raises(replaysvc.NotEnoughData, match="longest episode has 11"):
+        table.sample(1, 12, within_episode=True, timeout=0)

@@ -1,3 +1,4 @@
+import copy
 import itertools
 
 import numpy as np
@@ -119,3 +120,20 @@ def test_a_worker_cannot_use_an_in_process_store(buffer):
     loader = DataLoader(ReplayDataset(buffer), batch_size=None, num_workers=1, multiprocessing_context="fork")
     with pytest.raises(replaysvc.InvalidRequest, match="belongs to one process"):
         next(iter(loader))
+
+
+def test_ddp_ranks_with_one_seed_draw_series_of_their_own(store, monkeypatch):
+    table = store.create_table("ranks", 1000)
+    write_steps(table, 0, 500)
+    dataset = ReplayDataset(table, 16, 2, seed=0)
+
+    def first_batch(rank, dataset=dataset):
+        with monkeypatch.context() as patch:
+            patch.setattr(torch.distributed, "is_initialized", lambda: rank is not None)
+            patch.setattr(torch.distributed, "get_rank", lambda: rank)
+            return next(iter(dataset))["t"].tolist(), copy.copy(dataset)
+
+    (alone, _), (zero, _), (one, sent_to_worker) = map(first_batch, (None, 0, 1))
+    assert alone == zero != one == first_batch(None, sent_to_worker)[0]
+    monkeypatch.setenv("RANK", "1")
+    assert first_batch(None)[0] == one

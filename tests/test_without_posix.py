@@ -29,7 +29,6 @@ def test_a_client_works(server):
     assert stats.returncode == 0 and "transitions" in stats.stdout, stats.stderr
 
 
-@pytest.mark.xfail(reason="replaysvc.transfer imports storage/lock.py, which needs fcntl", strict=True)
 def test_episode_files_can_be_imported_to_a_server(server, tmp_path):
     (tmp_path / "episodes").mkdir()
     np.savez(tmp_path / "episodes/0.npz", reward=np.arange(5.0), is_first=np.arange(5) == 0)

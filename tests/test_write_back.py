@@ -338,7 +338,7 @@ def test_a_retired_updater_makes_its_updates_durable_and_ends(store):
     sender.submit(Update(ids, None, np.ones(100)).pack("t"))
     sender.retire()
     wait_until(lambda: sender.stopped)
-    assert table.stats()["updated"] == 100 and not sender._unfinished
+    assert table.stats()["updated"] == 100 and not sender.unfinished
 
 
 def test_priorities_count_as_durable_once_the_log_is_synced_and_rewrites_only_after_a_flush(store):

@@ -1,5 +1,6 @@
 """Decodes a reply's runs straight into the arrays of a batch."""
 
+import dataclasses
 import functools
 import mmap
 from bisect import bisect_right
@@ -35,6 +36,13 @@ class Layout:
     context_keys: tuple[str, ...] = ()
     mark_first: bool = False
 
+    def covering(self, schema: Schema) -> "Layout":
+        """With the fields that its keys stand for, nested ones included."""
+        if all(name in schema.fields for name in (*(self.keys or ()), *self.context_keys)):
+            return self
+        keys = self.keys and schema.covered(self.keys)
+        return dataclasses.replace(self, keys=keys, context_keys=schema.covered(self.context_keys))
+
     @property
     def fetched_keys(self) -> tuple[str, ...]:
         """Marking `is_last` takes `is_first`, even if that was not asked for."""
@@ -48,6 +56,7 @@ def assemble(
     reply: pb.Windows, payload: Sequence[Bytes], schema: Schema, layout: Layout, spares: Spares | None = None
 ) -> Batch:
     """A prefetcher passes its `spares`, and has threads of its own. Others get the pool's help."""
+    layout = layout.covering(schema)
     empty: _Allocator = spares.empty if spares else np.empty
     count, length = len(reply.rows.step_ids) // step_ids.SIZE, layout.length
     fields = schema.select(layout.fetched_keys or None)
@@ -127,7 +136,9 @@ def _allocate(empty: _Allocator, field: Field, count: int, length: int, filled: 
     if size < THREADED_BYTES:
         return np.zeros(shape, field.dtype)
     # NumPy would ask for huge pages, and writing each window's context would then clear all of them.
-    return np.frombuffer(mmap.mmap(-1, size, mmap.MAP_PRIVATE), np.uint8).view(field.dtype).reshape(shape)
+    return (
+        np.frombuffer(mmap.mmap(-1, size, access=mmap.ACCESS_COPY), np.uint8).view(field.dtype).reshape(shape)
+    )
 
 
 def _copy_field(target: Array, field: Field, rows: Array) -> None:

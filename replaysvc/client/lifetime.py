@@ -1,19 +1,28 @@
-"""Finishes what a program left open, when its store closes or its process ends."""
+"""Finishes what a program left open, when an exception unwinds it, its store closes or its process ends.
+
+On its way out a program may pass many `with` blocks, and then the exit hook. They share one
+deadline: data gets EXIT_SECONDS from the first moment at which the program began to leave with it.
+"""
 
 import atexit
+import math
 import multiprocessing.util
 import os
+import sys
 import threading
 import time
-import warnings
 import weakref
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
+from replaysvc.client.interrupts import shielded
 from replaysvc.client.sender import Sender
 from replaysvc.client.transport import Transport
-from replaysvc.errors import ReplayError
+from replaysvc.errors import ReplayError, WriteTimeout, warn
+from replaysvc.threads import on_own_thread
 
 EXIT_SECONDS = 10
+_DEPARTURE_SECONDS = 60  # a program that is still running after this long was not leaving after all
 
 
 class Background(Protocol):
@@ -31,6 +40,8 @@ class Background(Protocol):
 _running: weakref.WeakKeyDictionary[Background, Transport] = weakref.WeakKeyDictionary()
 _own_directories: set[Transport] = set()
 _hooked: set[int] = set()
+# The recent moments at which the program began to leave, each with its deadline, oldest first.
+_departures: list[tuple[float, float]] = []
 
 
 def is_ours(work: Background) -> bool:
@@ -74,34 +85,142 @@ def _join_then_exit() -> None:
     _at_exit()
 
 
-def finish_or_warn(work: Background, timeout: float) -> None:
-    try:
-        if not work.stopped:
-            work.finish(timeout)
-    except ReplayError as error:
-        warnings.warn(f"replaysvc could not flush everything: {error}", RuntimeWarning, stacklevel=2)
-
-
-def _finish_all(transport: Transport | None) -> None:
-    deadline = time.monotonic() + EXIT_SECONDS
+def tracked(transport: Transport | None) -> list[Background]:
+    """This process's unfinished work on one store, or on all."""
     alive = filter(None, (reference() for reference in _running.keyrefs()))
-    chosen = [work for work in alive if is_ours(work) and transport in (None, _running[work])]
-    # All at once, so that they share their syncs, and one that is held back costs the others no time.
-    for work in chosen:
+    return [work for work in alive if is_ours(work) and transport in (None, _running[work])]
+
+
+def after_interrupt() -> bool:
+    return isinstance(sys.exc_info()[1], KeyboardInterrupt)
+
+
+def begin_departure() -> None:
+    now = time.monotonic()
+    _departures[:] = [*_recent_departures(), (now, now + EXIT_SECONDS)]
+    for work in tracked(None):
         if isinstance(work, Sender):
-            work.abandon()
-    for work in chosen:
-        finish_or_warn(work, max(0.0, deadline - time.monotonic()))
-        work.stop()
+            work.hasten()
 
 
-def close(transport: Transport) -> None:
-    _finish_all(transport)
-    _own_directories.discard(transport)
-    transport.close()
+def _recent_departures() -> list[tuple[float, float]]:
+    since = time.monotonic() - _DEPARTURE_SECONDS
+    return [departure for departure in _departures if departure[0] > since]
+
+
+def _give_up() -> None:
+    _departures[:] = [(time.monotonic(), -math.inf)]
+
+
+class _CleanUp:
+    """It outlasts a first Ctrl-C. One that comes while the program is already leaving ends all waits."""
+
+    def __init__(self, *, exiting: bool = False) -> None:
+        self._leaving = exiting or sys.exc_info()[1] is not None or not threading.main_thread().is_alive()
+        self._began = time.monotonic()
+
+    def run(self, job: Callable[["_CleanUp"], object]) -> None:
+        def whole() -> None:
+            if self._leaving:
+                begin_departure()
+            job(self)
+
+        try:
+            shielded(whole)
+        except KeyboardInterrupt as interrupt:
+            if self._leaving or isinstance(interrupt.__context__, KeyboardInterrupt):
+                _give_up()
+            raise
+
+    def seconds_left(self, work: Background) -> float:
+        deadline = self._began + EXIT_SECONDS
+        if isinstance(work, Sender):
+            shared = next((until for at, until in _recent_departures() if at >= work.given_at), deadline)
+            # One that has nothing to lose and a server that answers needs only a moment to say goodbye.
+            healthy = not work.unfinished and not work.failing and shared > -math.inf
+            deadline = min(deadline, max(shared, self._began + 1) if healthy else shared)
+        return max(0.0, deadline - time.monotonic())
+
+    def finish(self, works: Sequence[Background], timeout: float = math.inf) -> None:
+        for work in filter(is_ours, works):
+            while not work.stopped:
+                try:
+                    work.finish(min(timeout, self.seconds_left(work)))
+                    break
+                except KeyboardInterrupt:
+                    if self._leaving:
+                        _give_up()
+                except ReplayError as error:
+                    if not isinstance(error, WriteTimeout) or (isinstance(work, Sender) and work.unfinished):
+                        warn(f"replaysvc could not flush everything: {error}")
+                    break
+
+    def stop_all(self, transport: Transport | None) -> None:
+        chosen = tracked(transport)
+        # All at once, so that they share their syncs, and one that is held back costs the others no time.
+        for work in chosen:
+            if isinstance(work, Sender):
+                work.abandon()
+        try:
+            self.finish(chosen)
+        finally:
+            for work in chosen:
+                work.stop()
+
+    def close(self, transport: Transport) -> None:
+        try:
+            self.stop_all(transport)
+        finally:
+            _own_directories.discard(transport)
+            transport.close()
+
+
+def finish_or_warn(works: Sequence[Background], timeout: float = math.inf) -> None:
+    """Those that do not finish in time carry on in the background."""
+    _CleanUp().run(lambda clean_up: clean_up.finish(works, timeout))
+
+
+def finish_or_raise(works: Sequence[Background]) -> None:
+    """As the first step of closing: what fails here is not waited for again by the steps that follow."""
+
+    def job(clean_up: _CleanUp) -> None:
+        for work in filter(is_ours, works):
+            work.finish(clean_up.seconds_left(work))
+
+    _CleanUp(exiting=True).run(job)
+
+
+def close(transport: Transport, then: Callable[[], object] = lambda: None) -> None:
+    """`then` belongs to the same step, so an interrupt cannot come between the two."""
+
+    def job(clean_up: _CleanUp) -> None:
+        try:
+            clean_up.close(transport)
+        finally:
+            then()
+
+    _CleanUp().run(job)
+
+
+def when_collected(owner: object, close: Callable[[], object]) -> "weakref.finalize[[], object]":
+    """Call `close`, which closes a store, once `owner` is garbage. A forked child never does."""
+    pid = os.getpid()
+
+    def finalize() -> None:
+        if os.getpid() != pid:
+            return
+        if on_own_thread():  # the collector ran on a thread that closing the store would wait for
+            threading.Thread(target=close, daemon=False).start()
+        else:
+            close()
+
+    return weakref.finalize(owner, finalize)
 
 
 def _at_exit() -> None:
-    _finish_all(None)
-    for transport in list(_own_directories):
-        close(transport)
+    def job(clean_up: _CleanUp) -> None:
+        clean_up.stop_all(None)
+        for transport in list(_own_directories):
+            clean_up.close(transport)
+
+    _CleanUp(exiting=True).run(job)

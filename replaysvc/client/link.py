@@ -11,6 +11,9 @@ from replaysvc.batch import Batch
 from replaysvc.client import lifetime
 from replaysvc.client.assembly import Layout, assemble
 from replaysvc.client.description import Description
+from replaysvc.client.interrupts import pause, shield
+from replaysvc.client.outbox import Outbox
+from replaysvc.client.query import WindowQuery
 from replaysvc.client.sender import logger
 from replaysvc.client.transport import Reply, Transport
 from replaysvc.client.update import Update
@@ -47,7 +50,7 @@ def keep_trying(attempt: Callable[[float], T], timeout: float, patience: float) 
             if now - lost_at > 1 and not warned:
                 logger.warning("Waiting for the server: %s", error)
                 warned = True
-            time.sleep(min(now - lost_at + 0.01, 0.25))
+            pause(min(now - lost_at + 0.01, 0.25))
 
 
 class Link:
@@ -55,14 +58,16 @@ class Link:
         self.transport = transport
         self.name = name
         self._description: Description | None = None
-        self._updaters: dict[tuple[int, Transport], Updater] = {}  # by process and server
+        self._updaters: dict[tuple[int, int], Updater] = {}  # by process, and on shards by the table's id
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.transport, self.name)
 
+    @shield
     def ask(self, method: str, request: Any = None) -> Any:
         return self.transport.ask(method, pb.TableRequest(table=self.name) if request is None else request)
 
+    @shield
     def describe(self, method: str = "DescribeTable", request: Any = None) -> Description:
         """Make a call that answers with the table's description, and keep that."""
         self._description = description = Description(self.ask(method, request))
@@ -77,6 +82,7 @@ class Link:
             raise TableNotFound(f"The table {quoted(self.name)} was deleted during the call.")
         return description.schema
 
+    @shield
     def stats(self) -> dict[str, Any]:
         self.wait_for_updates()
         return dict(json.loads(self.ask("GetStats").json))
@@ -89,9 +95,15 @@ class Link:
         self.wait_for_updates(min(timeout, patience))
         return keep_trying(attempt, timeout, patience)
 
+    @shield
+    def sample(self, query: WindowQuery) -> Batch:
+        reply, payload = self.draw("Sample", query.request(), query.timeout, self.transport.timeout)
+        return self.assemble(reply, payload, query.layout)
+
     def assemble(self, reply: pb.Windows, payload: Sequence[Bytes], layout: Layout) -> Batch:
         return assemble(reply, payload, self.schema(reply.rows.table_id), layout)
 
+    @shield
     def read(self, request: pb.ReadRequest, layout: Layout) -> Batch:
         self.wait_for_updates()
         patience = self.transport.timeout
@@ -99,13 +111,31 @@ class Link:
             *keep_trying(lambda _: self.transport.exchange("Read", request), patience, patience), layout
         )
 
+    def known(self, test: Callable[[Description], object]) -> Description:
+        """The latest description, or a fresh one if that does not pass `test`."""
+        description = self._description
+        return description if description is not None and test(description) else self.describe()
+
+    @shield
+    def deliver_writes(self) -> int:
+        """Wait until the table has what this store's writers have taken. Return the steps held back."""
+        outboxes = [w for w in lifetime.tracked(self.transport) if isinstance(w, Outbox) and not w.stopped]
+        held_back = 0
+        for outbox in outboxes:
+            if outbox.table == self.name:
+                position = outbox.position
+                outbox.wait_until_accepted(self.transport.timeout)
+                held_back += max(0, outbox.unaccepted - (outbox.position - position))
+        return held_back
+
     # Write-back
 
-    def _updater(self, server: Transport) -> Updater:
+    def _updater(self, table_id: int = 0) -> Updater:
         self.transport.check_open()
-        if (updater := self._updaters.get((os.getpid(), server))) is None:
-            fresh = Updater(server, self.name)
-            updater = self._updaters.setdefault((os.getpid(), server), fresh)
+        key = os.getpid(), table_id
+        if (updater := self._updaters.get(key)) is None:
+            fresh = Updater(self._server_of(table_id), self.name)
+            updater = self._updaters.setdefault(key, fresh)
             if updater is fresh:
                 lifetime.track(self.transport, fresh)
                 weakref.finalize(self, fresh.retire).atexit = False
@@ -113,19 +143,26 @@ class Link:
                 fresh.stop()
         return updater
 
+    def _server_of(self, table_id: int) -> Transport:
+        return self.transport
+
     def check_update(self, update: Update) -> None:
         try:
             update.check_values(self._description or self.describe())
         except SchemaError:
             update.check_values(self.describe())  # its settings may have changed since we asked
 
+    @shield
     def update(self, update: Update) -> None:
-        self._updater(self.transport).submit(update.pack(self.name))
+        updater = self._updater()
+        updater.wait_for_room()
+        updater.submit(update.pack(self.name))
 
     def wait_for_updates(self, patience: float | None = None) -> None:
-        if updater := self._updaters.get((os.getpid(), self.transport)):
+        if updater := self._updaters.get((os.getpid(), 0)):
             updater.wait_until_applied(self.transport.timeout if patience is None else patience)
 
+    @shield
     def delete(self) -> None:
         """Its unflushed updates go with it, and nobody need be warned of them."""
         self.ask("DeleteTable")
@@ -133,5 +170,6 @@ class Link:
             if updater := self._updaters.pop(key, None):
                 updater.stop()
 
+    @shield
     def flush(self, timeout: float) -> None:
-        self._updater(self.transport).flush(timeout)
+        self._updater().flush(timeout)

@@ -1,11 +1,11 @@
 """The in-process transport: the same calls, on an engine in this process."""
 
 import os
-import threading
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
+from replaysvc.client.interrupts import calling_thread
 from replaysvc.client.transport import Call, Reply, Transport
 from replaysvc.codec import Bytes
 from replaysvc.engine.service import Exchanges, Service
@@ -16,7 +16,7 @@ from replaysvc.errors import Closed, InvalidRequest
 
 class _LocalCall(Call):
     def __init__(self, engine: Engine, method: str) -> None:
-        self._caller = Caller(f"thread {threading.current_thread().name}")
+        self._caller = Caller(f"thread {calling_thread().name}")
         self._exchanges = Exchanges(engine, method, self._caller)
         self._requests: deque[Reply] = deque()
 
@@ -34,8 +34,9 @@ class _LocalCall(Call):
 
 
 class LocalTransport(Transport):
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: Engine, after_close: Callable[[], object] = lambda: None) -> None:
         super().__init__(timeout=60)
+        self._after_close = after_close
         self.name = engine.path
         self._engine = engine
         self._service = Service(engine)
@@ -67,3 +68,4 @@ class LocalTransport(Transport):
         super().close()
         if os.getpid() == self._pid:
             self._engine.close()
+            self._after_close()

@@ -1,6 +1,6 @@
 """The block that a writer is filling."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -27,11 +27,10 @@ def _plain_range(field: Field) -> tuple[type | None, float, float]:
 
 
 class Packer:
-    """Rows are written in place and count only once all their fields were, so a bad step leaves nothing."""
+    """The rows of one block, written in place. Its owner knows which of them count."""
 
     def __init__(self, schema: Schema, mutable_columns: list[bool]) -> None:
         self.schema = schema
-        self.rows = 0
         self._quick = mutable_columns
         self._columns = [
             np.empty((schema.block_steps, column.row_bytes), np.uint8) for column in schema.columns
@@ -50,11 +49,10 @@ class Packer:
             for name, f in schema.fields.items()
         ]
 
-    def add(self, step: Mapping[str, Any]) -> None:
+    def write(self, row: int, step: Mapping[str, Any]) -> None:
         if type(step) is not dict or step.keys() != self._views.keys():
             step = values.flatten(step)
             values.check_keys(step, self.schema)
-        row = self.rows
         for name, view, field, shape, dtype, scalar, plain, low, high in self._plan:
             value = step[name]
             kind = type(value)
@@ -66,16 +64,24 @@ class Packer:
                 view[row] = value
             else:
                 view[row] = values.convert(field, value)
-        self.rows = row + 1
 
-    def add_many(self, arrays: Mapping[str, Array], start: int, count: int) -> None:
+    def write_many(self, row: int, arrays: Mapping[str, Array], start: int, count: int) -> None:
         for name, view in self._views.items():
-            view[self.rows : self.rows + count] = arrays[name][start : start + count]
-        self.rows += count
+            view[row : row + count] = arrays[name][start : start + count]
 
-    def pack(self) -> list[bytes]:
-        """The rows so far, as one part for each column."""
+    def pack(self, start: int, stop: int) -> list[bytes]:
+        """Some rows, as one part for each column."""
         return [
-            codec.encode(rows[: self.rows], column, quick=quick)
+            codec.encode(rows[start:stop], column, quick=quick)
             for rows, column, quick in zip(self._columns, self.schema.columns, self._quick, strict=True)
         ]
+
+    def repack(self, parts: Sequence[bytes], source: Schema) -> Iterator[list[bytes]]:
+        """A block of the same fields in other columns, as blocks with these columns."""
+        count = codec.rows_in(parts[0])
+        rows = [codec.decode([codec.Run(parts[c.index], 0, count)], c.row_bytes) for c in source.columns]
+        arrays = {name: field.view(rows[field.column]) for name, field in source.fields.items()}
+        for start in range(0, count, self.schema.block_steps):
+            some = min(self.schema.block_steps, count - start)
+            self.write_many(0, arrays, start, some)
+            yield self.pack(0, some)

@@ -1,5 +1,6 @@
 """Draws and decodes batches ahead of a learner."""
 
+import contextlib
 import math
 import os
 import threading
@@ -12,9 +13,11 @@ from functools import partial
 import numpy as np
 
 from replaysvc import limits
-from replaysvc.batch import Batch, make_batch
+from replaysvc.batch import Batch, make_batch, segments
 from replaysvc.client.assembly import THREADED_BYTES, assemble, split_reply
 from replaysvc.client.background import decoder_threads, on_decoder
+from replaysvc.client.description import SameFields
+from replaysvc.client.interrupts import interruptible
 from replaysvc.client.link import POLL_SECONDS, Link, keep_trying
 from replaysvc.client.query import WindowQuery
 from replaysvc.client.sender import renewed
@@ -22,6 +25,8 @@ from replaysvc.client.spares import Spares
 from replaysvc.client.transport import Call, Reply
 from replaysvc.codec import Bytes
 from replaysvc.errors import Closed, NotEnoughData, ReplayError, Unavailable
+from replaysvc.schema import Schema
+from replaysvc.threads import start_thread
 from replaysvc.v1 import replay_pb2 as pb
 
 _AHEAD = 4
@@ -45,7 +50,10 @@ class Prefetcher:
         self._changed = threading.Condition(threading.RLock())
         self._call: Call | None = None
         self._thread: threading.Thread | None = None
-        self._ready: deque[Batch | Future[Batch]] = deque()
+        self.segments: deque[Batch] = deque()  # the learner takes these with no lock
+        self._refill_lock = threading.Lock()
+        self._fields = SameFields(link.name)
+        self._ready: deque[Batch | Future[Batch]] = deque()  # these come after `segments`
         self._undecoded: deque[Callable[[], Batch]] = deque()  # these come after `_ready`
         self._spares = Spares()
         self._failure: ReplayError | None = None  # why there is no batch at present
@@ -57,30 +65,50 @@ class Prefetcher:
         self._wanted = False
         # Counts of batches: taken <= received <= requested.
         self._taken = self._received = self._requested = 0
+        self._untaken = 0  # in `segments` behind the first, and counted as taken at the next refill
 
-    def next(self) -> Batch:
-        if self._thread is None:
-            return self._draw_now()
+    def refill(self) -> None:
+        """Wait until `segments` has some."""
+        with self._refill_lock:
+            if not self.segments:
+                query = self._query
+                for batch in [self._draw_now()] if self._thread is None else self._take_ready():
+                    self.segments += segments(batch, query.batch_length, query.layout.context)
+                self._check_running()
+
+    def _take_ready(self) -> list[Batch]:
         deadline = time.monotonic() + self._query.timeout
         with self._changed:
+            self._taken, self._untaken = self._taken + self._untaken, 0
             while not self._ready:
                 self._check_running()
                 remaining = deadline - time.monotonic()
-                if self._failure and (self._fatal or remaining <= 0):
-                    raise renewed(self._failure)
+                if (failure := self._failure) and (self._fatal or remaining <= 0):
+                    if self._fatal:  # the thread has ended, and the next call tries afresh
+                        self._thread, self._failure, self._fatal = None, None, False
+                    raise renewed(failure)
                 self._wanted, self._starved_at = True, self._taken
                 self._changed.notify_all()
-                self._changed.wait(min(remaining, 60) if remaining > 0 else 0.05)
-            ready = self._ready.popleft()
+                with interruptible(self._wake):
+                    self._changed.wait(min(remaining, 60) if remaining > 0 else 0.05)
+            taken = [self._ready.popleft()]
+            # A refill costs as much as a small batch, so those that were drawn together go together.
+            while len(taken) < self._group_size() and self._ready and isinstance(self._ready[0], Batch):
+                taken.append(self._ready.popleft())
             self._start_decoding()
-            self._taken += 1
+            self._taken, self._untaken = self._taken + 1, len(taken) - 1
             self._wanted = False
             if self._request_size():
                 self._changed.notify_all()
-        return ready.result() if isinstance(ready, Future) else ready
+        return [ready.result() if isinstance(ready, Future) else ready for ready in taken]
+
+    def _wake(self) -> None:
+        with self._changed:
+            self._changed.notify_all()
 
     def _check_running(self) -> None:
         if self.stopped:
+            self.segments.clear()
             raise Closed("These batches were closed, or their store was.")
 
     def _draw_now(self) -> Batch:
@@ -93,11 +121,12 @@ class Prefetcher:
 
         self._link.wait_for_updates(self._query.timeout)
         reply, payload = keep_trying(attempt, self._query.timeout, math.inf)
-        batch = self._link.assemble(reply, payload, self._query.layout)
+        schema = self._schema_of(reply)
+        batch = assemble(reply, payload, schema, self._query.layout)
         self._unanswered = None
         self._taken = self._received = self._requested = self._taken + 1
         # Whole columns are decoded, even for a few of their fields.
-        columns = self._link.schema(reply.rows.table_id).columns
+        columns = schema.columns
         decoded = len(batch.online) * sum(c.steps * columns[c.column].row_bytes for c in reply.columns)
         self._batch_bytes = (
             max(decoded, sum(array.nbytes for array in batch.values())) + batch.step_ids.nbytes
@@ -105,9 +134,12 @@ class Prefetcher:
         self._sent_bytes = sum(map(len, payload)) + 1
         self._allowed = reply.prefetch
         if self._allowed:
-            self._thread = threading.Thread(target=self._run, name="replaysvc-prefetch", daemon=True)
-            self._thread.start()
+            with contextlib.suppress(Unavailable):  # with no thread, the next batch is drawn like this one
+                self._thread = start_thread("prefetch", self._run)
         return batch
+
+    def _schema_of(self, reply: pb.Windows) -> Schema:
+        return self._fields.check(self._link.schema(reply.rows.table_id))
 
     def _receive(self, send: Callable[[Call], None]) -> Reply:
         with self._changed:
@@ -115,30 +147,40 @@ class Prefetcher:
             call = self._call = self._call or self._link.transport.start("Sample")
         try:
             send(call)
-            return call.receive()
+            with interruptible(call.close):
+                return call.receive()
         except BaseException:
-            self._call, self._requested = None, self._received
-            call.close()
+            self._hang_up()
             self._check_running()
             raise
 
-    def _request_size(self) -> int:
-        """How many batches to ask for in the next request, or 0 if enough are ahead.
+    def _hang_up(self) -> None:
+        call, self._call, self._requested = self._call, None, self._received
+        if call is not None:
+            call.close()
+
+    def _group_size(self) -> int:
+        """How many batches to draw as one.
 
         An exchange costs about as much as a megabyte of blocks. So while the learner outruns
         us, several are drawn as one. A slow learner keeps the fresher, short queue, and a
         seeded series must not depend on timing.
         """
-        draw, size = self._query.template.draw, 1
+        draw = self._query.template.draw
+        if self._allowed <= _AHEAD or draw.seed or self._taken - self._starved_at >= _HUNGRY_BATCHES:
+            return 1
+        fitting = min(
+            _GROUP_BYTES // self._sent_bytes,
+            (_AHEAD_BYTES if self._batch_bytes >= THREADED_BYTES else _GROUP_BYTES) // self._batch_bytes,
+            limits.BATCH_SIZE // draw.batch_size,
+        )
+        return max(1, min(self._allowed // 3, fitting))
+
+    def _request_size(self) -> int:
+        """How many batches to ask for in the next request, or 0 if enough are ahead."""
+        size = self._group_size()
         ahead = min(self._allowed, _AHEAD, max(1, _AHEAD_BYTES // self._batch_bytes))
-        if self._allowed > _AHEAD and not draw.seed and self._taken - self._starved_at < _HUNGRY_BATCHES:
-            fitting = min(
-                _GROUP_BYTES // self._sent_bytes,
-                (_AHEAD_BYTES if self._batch_bytes >= THREADED_BYTES else _GROUP_BYTES) // self._batch_bytes,
-                limits.BATCH_SIZE // draw.batch_size,
-            )
-            size = max(1, min(self._allowed // 3, fitting))
-            ahead = max(ahead, 3 * size if size > 1 else 0)
+        ahead = max(ahead, 3 * size if size > 1 else 0)
         return size if self._requested - self._taken + size <= max(ahead, self._wanted) else 0
 
     def _top_up(self, call: Call) -> None:
@@ -176,6 +218,7 @@ class Prefetcher:
                     self._failure, self._allowed = None, reply.prefetch
                     self._changed.notify_all()
         except Exception as error:
+            self._hang_up()
             self._fail(
                 error if isinstance(error, ReplayError) else ReplayError(f"Prefetch failed: {error!r}"),
                 fatal=True,
@@ -183,7 +226,7 @@ class Prefetcher:
 
     def _take_in(self, reply: pb.Windows, payload: Sequence[Bytes]) -> None:
         """Small batches are decoded here and together, and large ones on the pool."""
-        schema, layout = self._link.schema(reply.rows.table_id), self._query.layout
+        schema, layout = self._schema_of(reply), self._query.layout
         rows = self._query.template.draw.batch_size
         if reply.prefetch <= _AHEAD and len(reply.rows.online) > rows:
             # Asked for before the table got priorities. A weight is relative to its own batch's largest.
@@ -214,6 +257,7 @@ class Prefetcher:
             return
         with self._changed:
             self.stopped = True
+            self.segments.clear()
             self._ready.clear()
             self._undecoded.clear()
             self._spares = Spares()
@@ -224,8 +268,8 @@ class Prefetcher:
 
     def finish(self, timeout: float) -> None:
         self.stop()
-        if self._thread is not None and self.pid == os.getpid():
-            self._thread.join(min(timeout, 1))
+        if (thread := self._thread) is not None and self.pid == os.getpid():
+            thread.join(min(timeout, 1))
 
 
 def _split_rows(batch: Batch, rows: int) -> list[Batch]:

@@ -83,6 +83,7 @@ class WindowQuery:
             keys=layout.fetched_keys,
             context_keys=short,
             within_episode=bool(within_episode),
+            nested_keys=True,
         )
         return cls(template, layout, batch_length, limits.check_timeout(timeout))
 

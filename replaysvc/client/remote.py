@@ -14,6 +14,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 from replaysvc import errors, limits, wire
+from replaysvc.client.interrupts import pause
 from replaysvc.client.transport import Call, Reply, Transport, Unsupported
 from replaysvc.codec import Bytes
 from replaysvc.credentials import TLS, read_pems
@@ -249,15 +250,15 @@ class RemoteTransport(Transport):
 
     def ask(self, method: str, request: Any, timeout: float | None = None) -> Any:
         deadline = time.monotonic() + (self.timeout if timeout is None else timeout)
-        pause = 0.02
+        wait = 0.02
         while True:
             try:
                 return self.ask_once(method, request, max(deadline - time.monotonic(), 0.5))
             except Unavailable:
-                if time.monotonic() + pause >= deadline:
+                if time.monotonic() + wait >= deadline:
                     raise
-            time.sleep(pause)
-            pause = min(2 * pause, 0.25)
+            pause(wait)
+            wait = min(2 * wait, 0.25)
 
     def ask_once(self, method: str, request: Any, seconds: float) -> Any:
         limit = None if method in _SLOW_METHODS else min(seconds, 3600)

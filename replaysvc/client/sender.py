@@ -7,12 +7,23 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 
+from replaysvc.client.interrupts import interruptible
 from replaysvc.client.transport import Call, Transport
-from replaysvc.errors import AccessDenied, Closed, ReplayError, StorageError, Unavailable, WriteTimeout
+from replaysvc.errors import (
+    AccessDenied,
+    Closed,
+    ReplayError,
+    SchemaError,
+    StorageError,
+    Unavailable,
+    WriteTimeout,
+)
+from replaysvc.threads import start_thread
 
 logger = logging.getLogger("replaysvc.client")
-# These pass, so nothing is dropped for them. A caller hears of all but the first at once.
-_PASSING = (Unavailable, StorageError, AccessDenied)
+# Someone can put these faults right, so the data is kept and sent again. A caller that waits
+# hears of them at once, except for Unavailable.
+_PASSING = (Unavailable, StorageError, AccessDenied, SchemaError)
 _MAX_PAUSE_SECONDS = 0.5
 
 
@@ -34,7 +45,16 @@ class Sender(ABC):
         self._failure: ReplayError | None = None  # of the latest attempt
         self._fatal: ReplayError | None = None
         self._failures = 0
-        self._thread = threading.Thread(target=self._run, name="replaysvc-sender", daemon=True)
+        self._lost_server = False  # it has been out of reach since data last got through
+        self.given_at = time.monotonic()  # when it last got data
+
+    def _start(self) -> None:
+        self._thread = start_thread("sender", self._run)
+
+    @property
+    @abstractmethod
+    def unfinished(self) -> bool:
+        """Whether it holds data that is not yet durable."""
 
     @abstractmethod
     def _send_some(self) -> None:
@@ -47,6 +67,9 @@ class Sender(ABC):
     def abandon(self) -> None:  # noqa: B027
         """Nothing more will be given to it, so it may start to finish."""
 
+    def hasten(self) -> None:  # noqa: B027
+        """The program may be about to end, so start to make everything durable."""
+
     def _run(self) -> None:
         in_a_row, warned = 0, False
         while self._fatal is None:
@@ -58,6 +81,7 @@ class Sender(ABC):
                 with self._changed:
                     self._failure = error
                     self._failures += 1
+                    self._lost_server |= isinstance(error, Unavailable)
                     self._changed.notify_all()
                     if in_a_row == 2 and self._fatal is None:
                         logger.warning("%s keeps its data and will try again: %s", self._label, error)
@@ -94,6 +118,10 @@ class Sender(ABC):
     def stopped(self) -> bool:
         return self._fatal is not None
 
+    @property
+    def failing(self) -> bool:
+        return self._failure is not None
+
     def _wait(self, done: Callable[[], object], timeout: float, what: str) -> None:
         """Hold `changed` until `done()`. An old failure is not raised before it has been retried."""
         deadline, failures = time.monotonic() + timeout, self._failures
@@ -111,6 +139,12 @@ class Sender(ABC):
                     or "The server is behind, or a rate limit or a full Fifo table holds it back."
                 )
                 raise WriteTimeout(
-                    f"{self._label} could not {what} within {timeout:g} s, and keeps trying. {cause}"
+                    f"{self._label} could not {what} within {round(timeout, 2):g} s, "
+                    f"and keeps trying. {cause}"
                 )
-            self._changed.wait(min(remaining, 60))
+            with interruptible(self._wake):
+                self._changed.wait(min(remaining, 60))
+
+    def _wake(self) -> None:
+        with self.lock:
+            self._changed.notify_all()

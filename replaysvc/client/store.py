@@ -2,19 +2,24 @@
 
 import json
 import os
-from collections.abc import Iterable, Mapping, Sequence
+import shutil
+import tempfile
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from typing_extensions import Self
 
 from replaysvc import limits, wire
 from replaysvc.client import lifetime
+from replaysvc.client.description import warn_of_unused_mutable
+from replaysvc.client.interrupts import shielded
 from replaysvc.client.link import Link
 from replaysvc.client.table import Table
 from replaysvc.client.transport import Transport
 from replaysvc.client.values import flatten
 from replaysvc.credentials import TLS, FilePath, check_token
-from replaysvc.errors import InvalidRequest, quoted
+from replaysvc.errors import InvalidRequest, StorageError, quoted
 from replaysvc.paths import as_path
 from replaysvc.policies import Reservoir, SamplesPerInsert, Selector, Uniform
 from replaysvc.schema import check_specs
@@ -23,6 +28,7 @@ from replaysvc.units import parse_size
 from replaysvc.v1 import replay_pb2 as pb
 
 _UNIFORM = Uniform()
+_CACHE_SIZE = "256MiB"
 
 
 class Store:
@@ -54,15 +60,19 @@ class Store:
         reservoir: Reservoir | None = None,
         max_bytes: int | str | None = None,
         fields: Mapping[str, Any] | None = None,
+        action_leads_to_row: bool | None = None,
     ) -> Table:
         """Create a table, or return it if it exists with these settings. `capacity` counts steps."""
         given: list[Any] = [capacity, chunk_size, online, selector, mutable, limiter, reservoir, max_bytes]
-        settings = json.dumps(TableSettings(*given).to_plain())
-        declared = [] if fields is None else wire.specs_to_wire(check_specs(flatten(fields)))
+        settings = TableSettings(*given).with_changes({"action_leads_to_row": action_leads_to_row})
+        specs = {} if fields is None else check_specs(flatten(fields))
+        if specs:
+            warn_of_unused_mutable(settings, specs)
         link = self._link(name)
-        link.describe(
-            "CreateTable", pb.CreateTableRequest(table=link.name, settings=settings, fields=declared)
+        request = pb.CreateTableRequest(
+            table=link.name, settings=json.dumps(settings.to_plain()), fields=wire.specs_to_wire(specs)
         )
+        link.describe("CreateTable", request)
         return Table(link)
 
     def table(self, name: str) -> Table:
@@ -71,7 +81,7 @@ class Store:
         return Table(link)
 
     def tables(self) -> list[str]:
-        return list(self._transport.ask("ListTables", pb.Empty()).names)
+        return list(shielded(partial(self._transport.ask, "ListTables", pb.Empty())).names)
 
     def delete_table(self, name: str) -> None:
         """Delete a table and its files."""
@@ -123,13 +133,39 @@ def connect(
     return Store(ShardedTransport(remotes, patience), ShardedLink)
 
 
-def open(directory: FilePath, *, cache_size: int | str = "256MiB") -> Store:
+def open(directory: FilePath, *, cache_size: int | str = _CACHE_SIZE) -> Store:
     """Open a data directory in this process, with no server. It is made if it does not exist."""
+    path, cache_bytes = str(as_path(directory)), parse_size("cache_size", cache_size)
+    return shielded(partial(_open, path, cache_bytes), undo=Store.close)
+
+
+def open_temporary(prefix: str) -> Store:
+    """A store in a new temporary directory, which is deleted when it closes or its process ends."""
+
+    def make() -> Store:
+        try:
+            path = tempfile.mkdtemp(prefix=prefix)
+        except OSError as error:
+            raise StorageError(
+                f"No temporary directory can be written to: {error}. Set TMPDIR to one that can, "
+                "or give a table or directory of your own."
+            ) from None
+        delete = partial(shutil.rmtree, path, ignore_errors=True)
+        try:
+            return _open(path, parse_size("cache_size", _CACHE_SIZE), delete)
+        except BaseException:
+            delete()
+            raise
+
+    return shielded(make, undo=Store.close)
+
+
+def _open(path: str, cache_bytes: int, after_close: Callable[[], object] = lambda: None) -> Store:
     from replaysvc.client.local import LocalTransport
     from replaysvc.engine.store import Engine
 
-    engine = Engine(str(as_path(directory)), cache_size=parse_size("cache_size", cache_size))
+    engine = Engine(path, cache_size=cache_bytes)
     engine.recover()
-    transport = LocalTransport(engine)
+    transport = LocalTransport(engine, after_close)
     lifetime.close_at_exit(transport)
     return Store(transport)

@@ -1,8 +1,7 @@
 """A table, as its users see it."""
 
 import json
-from collections.abc import Generator, Iterable, Mapping, Sequence
-from contextlib import closing
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -14,6 +13,8 @@ from replaysvc.batch import Batch, make_batch
 from replaysvc.client import lifetime
 from replaysvc.client.assembly import Layout
 from replaysvc.client.batches import Batches
+from replaysvc.client.description import warn_of_unused_mutable
+from replaysvc.client.interrupts import shield, shielded
 from replaysvc.client.link import Link
 from replaysvc.client.pipeline import Pipeline
 from replaysvc.client.prefetch import Prefetcher
@@ -21,6 +22,8 @@ from replaysvc.client.query import WindowQuery, check_selection, make_draw, numb
 from replaysvc.client.update import Update
 from replaysvc.client.writer import Writer, check_worker
 from replaysvc.codec import Bytes
+from replaysvc.errors import quoted, warn
+from replaysvc.nested import KeyPath
 from replaysvc.schema import Schema, Spec
 from replaysvc.settings import Settings
 from replaysvc.v1 import replay_pb2 as pb
@@ -77,10 +80,14 @@ class Table:
 
         With no changes, it divides the capacity anew among this store's servers.
         """
-        plain = self._link.describe().settings.with_changes(changes).to_plain()
+        description = self._link.describe()
+        settings = description.settings.with_changes(changes)
+        if "mutable" in changes and description.has_fields:
+            warn_of_unused_mutable(settings, description.schema.fields)
+        plain = settings.to_plain()
         request = pb.ConfigureTableRequest(
             table=self.name,
-            settings=json.dumps({key: plain[key] for key in changes}),
+            settings=json.dumps({key: plain.get(key) for key in changes}),
             shards=0 if changes else 1,  # a store of shards puts in its own number
         )
         self._link.describe("ConfigureTable", request)
@@ -91,8 +98,18 @@ class Table:
     def count_windows(self, length: int, *, within_episode: bool = False) -> int:
         """The valid starts for windows of `length` steps, in the FIFO."""
         length = limits.check_int("length", length, 1, limits.CAPACITY)
+        if within_episode:
+            self._warn_unless_episodes_are_marked()
         request = pb.CountRequest(table=self.name, length=length, within_episode=bool(within_episode))
         return int(self._link.ask("Count", request).count)
+
+    def _warn_unless_episodes_are_marked(self) -> None:
+        description = self._link.known(lambda known: known.has_fields)
+        if description.has_fields and not description.schema.episode_flags:
+            warn(
+                f"The table {quoted(self.name)} has no field is_first, is_last or is_terminal with one "
+                "value a step, so each stream counts as one episode, and samples may cross real ones."
+            )
 
     def streams(self) -> list[StreamInfo]:
         """The streams that have steps, oldest first."""
@@ -109,7 +126,7 @@ class Table:
 
     def writer(self, worker: int | np.integer[Any] | str = 0, *, timeout: float | None = None) -> Writer:
         """Start a new stream. `timeout` bounds how long each of its calls may wait."""
-        return Writer(self._link.transport, self.name, check_worker(worker), timeout)
+        return shielded(partial(Writer, self._link.transport, self.name, check_worker(worker), timeout))
 
     def read(
         self, stream: int | StreamInfo, start: int, stop: int, *, keys: Iterable[str] | None = None
@@ -122,10 +139,13 @@ class Table:
         stop = limits.check_int("stop", stop, start, limits.STREAM_STEPS)
         layout = Layout(stop - start, keys=check_selection(keys))
         if start == stop:
-            fields = self._link.describe().schema.select(layout.keys)
+            schema = self._link.describe().schema
+            fields = schema.select(layout.covering(schema).keys)
             empty = {field.name: np.empty((0, *field.shape), field.dtype) for field in fields}
             return make_batch(empty, step_ids=np.empty((0, 20), np.uint8))
-        request = pb.ReadRequest(table=self.name, stream=number, start=start, stop=stop, keys=layout.keys)
+        request = pb.ReadRequest(
+            table=self.name, stream=number, start=start, stop=stop, keys=layout.keys, nested_keys=True
+        )
         window = self._link.read(request, layout)
         return make_batch({name: array[0] for name, array in window.items()}, step_ids=window.step_ids[0])
 
@@ -150,10 +170,10 @@ class Table:
         query = WindowQuery.checked(
             draw, batch_length, consec, context, keys, context_keys, mark_first, within_episode, timeout
         )
-        link = self._link
-        return link.assemble(
-            *link.draw("Sample", query.request(), query.timeout, link.transport.timeout), query.layout
-        )
+        batch = self._link.sample(query)
+        if within_episode:
+            self._warn_unless_episodes_are_marked()
+        return batch
 
     def batches(
         self,
@@ -182,7 +202,7 @@ class Table:
             lifetime.track(self._link.transport, prefetcher)
             return prefetcher
 
-        return Batches(start, query)
+        return Batches(start, self._warn_unless_episodes_are_marked if within_episode else None)
 
     def update(self, step_ids: Any, values: Mapping[str, Any] | None = None, priorities: Any = None) -> None:
         """Rewrite mutable fields, priorities or both. Inputs are copied, and sent in the background."""
@@ -199,13 +219,15 @@ class Table:
 
     def _import_writer(self, worker: int | str, token: bytes) -> Writer:
         """A writer that the rate limit ignores. The same token resumes its stream, at `position`."""
-        return Writer(
-            self._link.transport, self.name, check_worker(worker), None, token=token, unlimited=True
-        )
+        return Writer(self._link.transport, self.name, check_worker(worker), None, token=token)
+
+    def _key_paths(self) -> Sequence[KeyPath]:
+        return self._link.describe().settings.key_paths or ()
 
     def _count_transitions(self, frame_stack: int) -> int:
         return int(self._link.ask("Count", pb.CountRequest(table=self.name, frame_stack=frame_stack)).count)
 
+    @shield
     def _draw_transitions(
         self, request: pb.TransitionsRequest, timeout: float | None
     ) -> tuple[pb.Transitions, Sequence[Bytes], Schema]:
@@ -215,18 +237,10 @@ class Table:
         )
         return reply, payload, link.schema(reply.rows.table_id)
 
-    def _transition_series(
-        self, template: pb.TransitionsRequest, timeout: float | None
-    ) -> Generator[tuple[pb.Transitions, Sequence[Bytes], Schema], None, None]:
-        link = self._link
+    @shield
+    def _transition_series(self, template: pb.TransitionsRequest, timeout: float | None) -> Pipeline:
         # A batch drawn ahead would be charged to the rate limit before it is used.
         ahead = 0 if self.settings.limiter and not template.draw.evaluation else _TRANSITION_BATCHES_AHEAD
+        self._link.wait_for_updates()
         request_for = partial(numbered, template)
-        pipeline = Pipeline(
-            link.transport, "SampleTransitions", request_for, ahead, limits.check_timeout(timeout)
-        )
-        link.wait_for_updates()
-        with closing(pipeline):
-            while True:
-                reply, payload = pipeline.next()
-                yield reply, payload, link.schema(reply.rows.table_id)
+        return Pipeline(self._link, "SampleTransitions", request_for, ahead, limits.check_timeout(timeout))

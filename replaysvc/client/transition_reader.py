@@ -9,17 +9,20 @@ from replaysvc import step_ids
 from replaysvc.client.assembly import row_attributes
 from replaysvc.codec import Bytes
 from replaysvc.errors import SchemaError, quoted, suggestion
-from replaysvc.nested import names_under, unflatten
+from replaysvc.nested import KeyPath, names_under, unflatten
 from replaysvc.schema import Array, Field, Schema
 from replaysvc.transitions import Transitions
 from replaysvc.v1 import replay_pb2 as pb
 
 
 class TransitionReader:
-    def __init__(self, fields: Iterable[str], obs_keys: str | tuple[str, ...]) -> None:
+    def __init__(
+        self, fields: Iterable[str], obs_keys: str | tuple[str, ...], paths: Sequence[KeyPath]
+    ) -> None:
         """One name in `obs_keys` is the observation. A tuple of names makes a dict of them."""
         fields = list(fields)
         self._obs_keys = obs_keys
+        self._paths = paths
         self._observed: list[str] = []
         for key in [obs_keys] if isinstance(obs_keys, str) else obs_keys:
             if not (found := names_under(key, fields)):
@@ -57,7 +60,7 @@ class TransitionReader:
         drawn = row_attributes(reply.rows)
         return Transitions(
             obs=self._observation(obs),
-            action=unflatten(self._action_key, actions),
+            action=unflatten(self._action_key, actions, self._paths),
             reward=_copied(reply.reward, "<f4"),
             next_obs=self._observation(next_obs),
             terminated=_copied(reply.terminated, bool),
@@ -71,7 +74,9 @@ class TransitionReader:
 
     def _observation(self, flat: dict[str, Array]) -> Any:
         keys = self._obs_keys
-        return unflatten(keys, flat) if isinstance(keys, str) else {key: unflatten(key, flat) for key in keys}
+        if isinstance(keys, str):
+            return unflatten(keys, flat, self._paths)
+        return {key: unflatten(key, flat, self._paths) for key in keys}
 
 
 def _copied(data: bytes, dtype: Any) -> Array:

@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
+from replaysvc.client.interrupts import interruptible
 from replaysvc.codec import Bytes
 from replaysvc.errors import Closed, ReplayError
 
@@ -62,7 +63,8 @@ class Transport(ABC):
         except IndexError:
             call = self.start(method)
         try:
-            reply = call.exchange(request)
+            with interruptible(call.close):
+                reply = call.exchange(request)
         except BaseException:
             call.close()
             self._close_idle(idle)  # if the connection broke, these are dead too

@@ -1,7 +1,9 @@
 """Sends a learner's write-back while it goes on learning."""
 
 import contextlib
+import math
 import os
+import time
 from collections import deque
 from collections.abc import Iterator
 from itertools import islice
@@ -43,23 +45,37 @@ class Updater(Sender):
         self._in_flight = 0  # at the front of the queue, and sent on the present call
         self._epoch: int | None = None
         self._forgotten_ticket = 0  # the latest that was let go before it was durable
+        self._durable_ticket = 0  # the latest that the present call has confirmed
         self._refusal: ReplayError | None = None
         self._unconfirmed = False
         self._retired = False
-        self._thread.start()
+        self._start()
 
     def _raise_refusal(self) -> None:
         refusal, self._refusal = self._refusal, None
         if refusal or self._fatal:
             raise renewed(refusal or self._fatal or ReplayError())
 
-    def submit(self, requests: Iterator[Packed]) -> None:
+    def wait_for_room(self) -> None:
+        """Raise now if an update would fail, since `submit` takes all that it is given."""
         with self.lock:
             self._raise_refusal()
-            self._wait(lambda: not isinstance(self._failure, StorageError), float("inf"), "be queued")
+            self._wait(self._has_room, math.inf, "be queued")
+
+    def _has_room(self) -> bool:
+        return self._queued_bytes < _QUEUED_BYTES and not isinstance(self._failure, StorageError)
+
+    def submit(self, requests: Iterator[Packed]) -> None:
+        patient = True
         for packed in requests:
             with self.lock:
-                self._wait(lambda: self._queued_bytes < _QUEUED_BYTES, float("inf"), "be queued")
+                try:
+                    self._wait(lambda: not patient or self._has_room(), math.inf, "be queued")  # noqa: B023
+                except (ReplayError, KeyboardInterrupt):
+                    if self.stopped:
+                        raise
+                    patient = False  # half an update must not be left, so the rest goes in without room
+                self.given_at = time.monotonic()
                 self._enqueue(packed)
 
     def _enqueue(self, packed: Packed) -> int:
@@ -101,23 +117,30 @@ class Updater(Sender):
                 )
 
     @property
-    def _unfinished(self) -> bool:
+    def unfinished(self) -> bool:
         return bool(self._queue or self._retained or self._forgotten_ticket or self._refusal)
 
     def finish(self, timeout: float) -> None:
         with self.lock:
             if self._retired:
                 self._wait(lambda: self.stopped, timeout, "become durable")
-            elif self._unfinished:
+            elif self.unfinished:
                 self.flush(timeout)
         self.stop()
+
+    def hasten(self) -> None:
+        with self.lock:
+            if self.unfinished and not (self._queue and self._queue[-1].request.sync):
+                self._enqueue_sync()
+
+    def abandon(self) -> None:
+        self.hasten()
 
     def retire(self) -> None:
         """Nobody holds its table any more: make the updates durable in the background, and end."""
         if os.getpid() == self.pid:
             with self.lock:
-                if self._unfinished:
-                    self._enqueue_sync()
+                self.hasten()
                 self._retired = True
                 self._changed.notify_all()
 
@@ -142,7 +165,7 @@ class Updater(Sender):
                 self._retained, self._retained_bytes = deque(), 0
         except (InvalidRequest, SchemaError, TableNotFound) as error:
             self._hang_up()
-            reply, self._refusal = None, error
+            reply, self._refusal, self._durable_ticket = None, error, 0
         with self.lock:
             self._queue.popleft()
             self._queued_bytes -= packed.size
@@ -169,11 +192,16 @@ class Updater(Sender):
     def _reconnect(self) -> None:
         self._call, self._in_flight = self._transport.start("Update"), 0
         reply = self._exchange(Packed(pb.UpdateRequest(table=self._table, earlier_epoch=self._epoch), []))
+        if reply.ticket < self._durable_ticket:
+            logger.warning(
+                "Flushed updates to table %s are gone: %s came back empty or with an older directory.",
+                *(quoted(self._table), self._transport.name),
+            )
         if self._epoch not in (None, reply.epoch):
             self._unconfirmed |= self._forgotten_ticket > reply.earlier_durable
             self._forgotten_ticket = 0
             self._send_again([packed for ticket, packed in self._retained if ticket > reply.earlier_durable])
-        self._epoch = reply.epoch
+        self._epoch, self._durable_ticket = reply.epoch, 0
 
     def _send_again(self, requests: list[Packed]) -> None:
         """One that the table no longer takes is let go, and must not cost the update that is waiting."""
@@ -187,6 +215,7 @@ class Updater(Sender):
         self._retained, self._retained_bytes = resent, sum(packed.size for _, packed in resent)
 
     def _retain(self, packed: Packed, reply: pb.UpdateReply) -> None:
+        self._durable_ticket = reply.durable
         if packed.payload:
             self._retained.append((reply.ticket, packed))
             self._retained_bytes += packed.size

@@ -1,16 +1,22 @@
 """Turns what users pass as steps into arrays of a table's fields, or says why it cannot."""
 
+import math
 import sys
-from collections.abc import Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from replaysvc import limits
 from replaysvc.errors import SchemaError, quoted, suggestion
-from replaysvc.schema import ITEM_BYTES, Array, Field, Schema, Spec, check_specs, numpy_dtype
+from replaysvc.nested import KeyPath, name_of
+from replaysvc.schema import EPISODE_FLAGS, ITEM_BYTES, Array, Field, Schema, Spec, check_specs, numpy_dtype
 
 _PYTHON_NUMBERS = (bool, int, float, complex)
+# Fields that hold real numbers, even where the first step's happen to be whole.
+_REAL_FIELDS = ("reward", "rewards", "discount")
+# Trainers hold one number of these with an axis of length 1 as often as without.
+_AXIS_OPTIONAL = {*_REAL_FIELDS, *EPISODE_FLAGS, "terminated", "truncated", "done", "action", "prev_action"}
 
 
 def flatten(step: object) -> dict[str, Any]:
@@ -43,8 +49,8 @@ def _flatten_into(flat: dict[str, Any], mapping: Mapping[Any, Any], prefix: str,
 def as_array(name: str, value: Any) -> Array:
     try:
         if hasattr(value, "detach") and hasattr(value, "numpy"):
-            value = _from_torch(value.detach())
-        if isinstance(value, np.ma.MaskedArray) and value.mask.any():
+            value = _from_torch(value.detach().cpu())
+        if _has_masked_entries(value):
             raise ValueError("it has masked entries")
         array = np.asarray(value)
     except (ValueError, TypeError, RuntimeError, OverflowError, MemoryError) as error:
@@ -55,6 +61,14 @@ def as_array(name: str, value: Any) -> Array:
             f"but it is a {type(value).__name__} of dtype {array.dtype}."
         )
     return array
+
+
+def _has_masked_entries(value: Any, depth: int = 0) -> bool:
+    """NumPy would take the numbers that lie under the mask, also from the items of a list."""
+    if isinstance(value, list | tuple) and depth <= limits.DIMENSIONS + 1:
+        nested = any(issubclass(kind, list | tuple | np.ma.MaskedArray) for kind in set(map(type, value)))
+        return nested and any(_has_masked_entries(item, depth + 1) for item in value)
+    return isinstance(value, np.ma.MaskedArray) and bool(np.ma.is_masked(value))
 
 
 def _from_torch(tensor: Any) -> Array:
@@ -81,8 +95,34 @@ def infer_specs(flat: Mapping[str, Any], *, leading_axes: int = 0) -> dict[str, 
                 dtype = "complex64"
             elif array.dtype.kind == "f" or "reward" in name.split("/")[:1]:
                 dtype = "float32"
+            elif array.dtype.kind == "i":
+                dtype = "int64"  # also on Windows, where NumPy 1 says int32
         specs[name] = dtype, array.shape[leading_axes:]
-    return check_specs(specs)
+    return check_specs(by_role(specs))
+
+
+def by_role(specs: Mapping[str, Spec]) -> dict[str, Spec]:
+    """With a float for a reward that came as an integer, since the next may be 0.5."""
+    return {
+        name: ("float32" if name in _REAL_FIELDS and _is_whole(dtype) else dtype, shape)
+        for name, (dtype, shape) in specs.items()
+    }
+
+
+def _is_whole(dtype: str) -> bool:
+    return dtype.startswith(("bool", "int", "uint"))
+
+
+def infer_joined_specs(first: Mapping[str, Any], second: Mapping[str, Any]) -> dict[str, Spec]:
+    """The fields for two steps of one call. Where the first has whole numbers, the second may know better."""
+    specs, later = infer_specs(first), infer_specs(second)
+    for name in specs.keys() & later.keys():
+        (dtype, shape), other = specs[name], later[name][0]
+        if _is_whole(dtype) and not _is_whole(other):
+            specs[name] = other, shape
+        elif _is_whole(dtype) and not (dtype != "bool" and _is_plain_python(second[name])):
+            specs[name] = np.promote_types(dtype, other).name, shape
+    return specs
 
 
 def check_keys(flat: Mapping[str, Any], schema: Schema) -> None:
@@ -95,13 +135,20 @@ def check_keys(flat: Mapping[str, Any], schema: Schema) -> None:
         raise SchemaError(f"The step is missing the field {quoted(missing[0])}.")
 
 
+def fits_shape(field: Field, shape: tuple[int, ...]) -> bool:
+    one_number = math.prod(shape) == math.prod(field.shape) == 1
+    return shape == field.shape or (one_number and field.name in _AXIS_OPTIONAL)
+
+
 def convert(field: Field, value: Any, leading: tuple[int, ...] = ()) -> Array:
     """`value` in the field's dtype, provided that nothing but float precision is lost."""
     array = as_array(field.name, value)
     if array.shape != leading + field.shape:
-        raise SchemaError(
-            f"Field {quoted(field.name)} must have shape {leading + field.shape}, not {array.shape}."
-        )
+        if array.shape[: len(leading)] != leading or not fits_shape(field, array.shape[len(leading) :]):
+            raise SchemaError(
+                f"Field {quoted(field.name)} must have shape {leading + field.shape}, not {array.shape}."
+            )
+        array = array.reshape(leading + field.shape)
     target = field.dtype
     if array.dtype == target:
         return array
@@ -125,9 +172,10 @@ def convert(field: Field, value: Any, leading: tuple[int, ...] = ()) -> Array:
         else:
             fits &= (result.astype(array.dtype) == array) & ((result < 0) == (array < 0))
     if not np.all(fits):
-        bad = as_array(field.name, value)[~np.asarray(fits)].flat[0]
+        bad = as_array(field.name, value).reshape(array.shape)[~np.asarray(fits)].flat[0]
         raise SchemaError(
-            f"Field {quoted(field.name)} is {field.dtype_name}, which cannot hold the value {bad}."
+            f"Field {quoted(field.name)} is {field.dtype_name}, which cannot hold the value {bad}. "
+            "A table takes its dtypes from its first step, unless create_table is given fields=."
         )
     return result
 
@@ -159,3 +207,44 @@ def count_steps(flat: Mapping[str, Any]) -> int:
             f"The fields must all have the same number of steps, but {found or 'there are none'}."
         )
     return next(iter(lengths))
+
+
+def leaves(name: str, value: Any, fields: Collection[str] = ()) -> Iterator[tuple[KeyPath, Any]]:
+    """The arrays of an observation or action, each with the keys that lead to it.
+
+    A tuple is one array if its parts stack into one. Otherwise it is taken apart, as it is where
+    the table's `fields` have it so.
+    """
+
+    def walk(path: KeyPath, value: Any) -> Iterator[tuple[KeyPath, Any]]:
+        if len(path) > limits.NESTING:
+            raise SchemaError(
+                f"Field {quoted(name_of(path))} is nested too deeply; the limit is {limits.NESTING} levels."
+            )
+        if isinstance(value, Mapping):
+            for key, item in value.items():
+                if not isinstance(key, str):
+                    raise SchemaError(f"Field names must be strings, not {quoted(key)}.")
+                yield from walk((*path, key), item)
+        elif isinstance(value, tuple) and (name_of(path) not in fields if fields else _is_ragged(value)):
+            for place, item in enumerate(value):
+                yield from walk((*path, place), item)
+        else:
+            yield path, value
+
+    return walk((name,), value)
+
+
+def _is_ragged(parts: tuple[Any, ...]) -> bool:
+    if any(isinstance(part, Mapping) or (isinstance(part, tuple) and _is_ragged(part)) for part in parts):
+        return True
+    return len({as_array("a tuple's part", part).shape for part in parts}) > 1
+
+
+def by_name(found: Iterable[tuple[KeyPath, Any]]) -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for path, value in found:
+        if (name := name_of(path)) in flat:
+            raise SchemaError(f"Field {quoted(name)} is given twice, once nested and once not.")
+        flat[name] = value
+    return flat

@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Mapping
+from functools import partial
 from types import TracebackType
 from typing import Any, NoReturn
 
@@ -9,11 +10,12 @@ from typing_extensions import Self
 
 from replaysvc import limits, wire
 from replaysvc.client import lifetime, values
-from replaysvc.client.description import Description
+from replaysvc.client.description import Description, warn_of_unused_mutable
+from replaysvc.client.interrupts import shielded
 from replaysvc.client.outbox import Outbox
 from replaysvc.client.transport import Transport
 from replaysvc.errors import InvalidRequest, quoted
-from replaysvc.schema import Schema
+from replaysvc.schema import Schema, Spec
 from replaysvc.v1 import replay_pb2 as pb
 
 
@@ -40,15 +42,14 @@ class Writer:
         timeout: float | None,
         *,
         token: bytes | None = None,
-        unlimited: bool = False,
     ) -> None:
         self.worker = worker
         self._transport = transport
         self._timeout = limits.check_timeout(timeout)
-        self._outbox = Outbox(transport, table, worker, token=token, unlimited=unlimited)
-        self._description = self._outbox.open(transport.timeout)
         self._schema: Schema | None = None
         self._closed = False
+        self._outbox = Outbox(transport, table, worker, token=token)
+        self._outbox.open(transport.timeout)
         lifetime.track(transport, self._outbox)
         weakref.finalize(self, self._outbox.abandon).atexit = False
 
@@ -78,14 +79,22 @@ class Writer:
 
     def _learn_fields(self, flat: Mapping[str, Any], leading: tuple[int, ...]) -> Schema:
         self._outbox.check_usable()
-        description = self._description
+        if (description := self._outbox.description) and description.has_fields:
+            return self._use_fields(description.schema.specs)
+        specs = values.infer_specs(flat, leading_axes=len(leading))
+        _converted(flat, Schema.lay_out(specs, lambda _: False), leading)  # a bad step must fix no fields
+        return self._use_fields(specs)
+
+    def _use_fields(self, specs: Mapping[str, Spec]) -> Schema:
+        """Give the table these fields unless it has some, and return those that it has."""
+        description = self._outbox.description
+        assert description is not None
         if not description.has_fields:
-            specs = values.infer_specs(flat, leading_axes=len(leading))
-            _converted(flat, Schema.lay_out(specs, lambda _: False), leading)  # a bad step must fix no fields
+            warn_of_unused_mutable(description.settings, specs)
             request = pb.DeclareFieldsRequest(table=description.name, fields=wire.specs_to_wire(specs))
-            description = Description(self._transport.ask("DeclareFields", request, self._timeout))
-        self._outbox.use_fields(description)
-        self._schema = description.schema
+            ask = partial(self._transport.ask, "DeclareFields", request, self._timeout)
+            description = Description(shielded(ask))
+        self._schema = shielded(partial(self._outbox.use_fields, description))
         return self._schema
 
     def flush(self, timeout: float | None = None) -> None:
@@ -94,11 +103,17 @@ class Writer:
 
     def _wait_until_visible(self, timeout: float | None = None) -> None:
         """Return once every step so far can be sampled. Unlike `flush`, it costs no fsync."""
-        self._outbox.wait_until_accepted(self._timeout if timeout is None else timeout)
+        self._outbox.check_usable()
+        if self._outbox.unaccepted:
+            self._outbox.wait_until_accepted(self._timeout if timeout is None else timeout)
 
     def close(self, timeout: float | None = None) -> None:
         """Flush and end the stream. If the flush raises, the writer stays open and keeps its steps."""
-        if not self._closed and lifetime.is_ours(self._outbox):
+        if self._closed or not lifetime.is_ours(self._outbox):
+            return
+        if timeout is None and lifetime.after_interrupt():  # as in a `finally` that Ctrl-C has reached
+            lifetime.finish_or_warn([self._outbox], self._timeout)
+        else:
             self._outbox.finish(self._timeout if timeout is None else limits.check_timeout(timeout))
             self._closed = True
 
@@ -112,7 +127,7 @@ class Writer:
             self.close()
         elif lifetime.is_ours(self._outbox):
             # Neither hang nor hide the exception that is on its way out.
-            lifetime.finish_or_warn(self._outbox, min(self._timeout, lifetime.EXIT_SECONDS))
+            lifetime.finish_or_warn([self._outbox], self._timeout)
 
     def __reduce__(self) -> NoReturn:
         raise InvalidRequest("A writer cannot be pickled. Pass its table, and open a writer in each process.")

@@ -25,6 +25,7 @@ from replaysvc.storage.chunk_file import ChunkFile
 from replaysvc.storage.directory import ChunkName
 from replaysvc.storage.format import Damage
 from replaysvc.storage.patch import Patch
+from replaysvc.threads import start_thread
 from replaysvc.v1 import replay_pb2 as pb
 
 Part = tuple[pb.CopyPart, Sequence[Bytes]]
@@ -75,6 +76,10 @@ class Frozen:
             self._counters = json.dumps(state.saved_state())
             streams = [stream for _, stream in sorted(contents.streams.items())]
             self.streams = list(map(stream_state, streams))
+            by_name = {(stream.id, tokens.tag_of(stream.token)): stream for stream in self.streams}
+            for number, tag, start, stop in state.meta.barred:
+                if copied := by_name.get((number, tag)):
+                    copied.barred.add(start=start, stop=stop)
             self.chunks = [FrozenChunk.of(chunk) for stream in streams for chunk in stream.chunks]
             pages = index.all_pages()
             self._page_keys = index.page_keys[pages]
@@ -98,6 +103,7 @@ class Frozen:
             raise Damage(file_name, f"has a bad part: {error}") from None
         except OSError as error:
             self._state.check_open()  # the table may have been deleted
+            self._state.resources.check_directory()
             if error.errno not in LOST_FILE:
                 raise
             raise Damage(file_name, f"or its patch cannot be read: {error.strerror}") from None
@@ -172,7 +178,7 @@ class Backup:
         with contextlib.ExitStack() as pin:
             pin.enter_context(state.pins.pinned())
             self._parts = Frozen(state, no_updates).parts()
-            threading.Thread(target=self._close_when_idle, name="replaysvc-backup", daemon=True).start()
+            start_thread("backup", self._close_when_idle)
             self._pin = pin.pop_all()
 
     def _close_when_idle(self) -> None:

@@ -5,7 +5,7 @@ Nothing here locks or touches the disk. Chunks that nobody keeps are handed over
 
 import heapq
 from bisect import bisect_left
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 
@@ -16,10 +16,11 @@ from replaysvc.engine.stream import Stream, spans_of
 from replaysvc.policies import Reservoir
 from replaysvc.sampling.index import AWAITING_OFFER, HELD, IN_FIFO, IN_RESERVOIR, StepIndex
 from replaysvc.sampling.queue import OnlineQueue
-from replaysvc.sampling.reservoir import NO_THRESHOLD, Splice, SpliceSample
+from replaysvc.sampling.reservoir import Splice, SpliceSample
 from replaysvc.storage.block import MARK, Block
 from replaysvc.storage.chunk import Chunk, OpenBlocks
 from replaysvc.storage.directory import ChunkName
+from replaysvc.storage.meta import Barred
 
 _BLOCK_OVERHEAD = 400  # the Python objects of a block in memory
 
@@ -266,11 +267,33 @@ class Contents:
                 self._release(owner, leaving[1], leaving[1] + stop - start, IN_RESERVOIR)
         self._release(stream, start, stop, AWAITING_OFFER)
 
+    def evicted_ranges(self) -> Iterator[Barred]:
+        """Every range of a stream that is gone from both the FIFO and the reservoir."""
+        kept: dict[int, list[tuple[int, int]]] = {}
+        if self.reservoir is not None:
+            size = self.reservoir.settings.splice
+            for number, start in self.reservoir.splices():
+                kept.setdefault(number, []).append((start, start + size))
+        for stream in self.streams.values():
+            awaits_offer = self.reservoir is not None and not stream.closed
+            rest = min(stream.first, self._splice_start(stream.next)) if awaits_offer else stream.first
+            reached = 0
+            for start, stop in [*kept.get(stream.number, ()), (rest, stream.next)]:
+                if reached < min(start, rest):
+                    yield Barred(stream.number, stream.tag, reached, min(start, rest))
+                reached = stop
+
     def choose_long_term(
-        self, settings: Reservoir | None, table_id: int, threshold: int = NO_THRESHOLD
+        self, settings: Reservoir | None, table_id: int, threshold: int, barred: Iterable[Barred] = ()
     ) -> None:
         """Fill the reservoir anew from every step that is held now, and let go of what is left over."""
         self.reservoir = SpliceSample(settings, table_id, threshold, self.shards) if settings else None
+        for number, tag, low, high in barred:
+            if (owner := self.streams.get(number)) and owner.tag == tag:
+                for chunk in owner.chunks.overlapping(low, high):
+                    self.index.change(
+                        number, max(low, chunk.start), min(high, chunk.stop), remove=AWAITING_OFFER
+                    )
         for stream in self.streams.values():
             for start, stop in spans_of(stream.chunks):
                 self.index.change(stream.number, start, stop, add=AWAITING_OFFER, remove=IN_RESERVOIR)

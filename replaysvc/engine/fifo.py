@@ -3,7 +3,7 @@
 import contextlib
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 from replaysvc.engine.picking import Picked, Picker, Shortage
 from replaysvc.engine.state import TableState
@@ -42,26 +42,33 @@ class FifoServer:
             return served
 
     def _next_windows(self, request: WindowRequest) -> list[tuple[int, int]]:
+        """A request that cannot be served drops nothing, unless a writer needs the room."""
         state, contents = self._state, self._state.contents
         wanted, length, stride = request.draw.batch_size, request.length, request.length - request.context
         windows = state.windows(request.shape)
-        while contents.newly_closed:
-            self._drop_unservable(contents.newly_closed.pop(), windows, length)
-
-        def cursors(oldest_first: Iterator[tuple[int, Stream]]) -> Iterator[Cursor]:
-            for arrival, stream in oldest_first:
-                self._drop_unservable(stream, windows, length)
-                yield Cursor(stream.number, stream.first, stream.next, arrival)
-
         with contents.oldest_streams() as streams:
-            taken = earliest_finished(contents.index, windows, cursors(streams), length, stride, wanted)
+            cursors = (
+                Cursor(stream.number, stream.first, stream.next, arrival) for arrival, stream in streams
+            )
+            taken = earliest_finished(contents.index, windows, cursors, length, stride, wanted)
         if len(taken) < wanted:
+            if state.writer_needs_room:
+                self._make_room(windows, length)
             raise Shortage(
                 f"The {state.label} has {len(taken)} of the {wanted} unserved windows of {length} steps "
                 f"that a batch needs; it holds {contents.steps} steps. Write more, or wait longer.",
                 (wanted - len(taken) - 1) * stride + min(stride, 32),
             )
         return taken
+
+    def _make_room(self, windows: WindowSet, length: int) -> None:
+        state = self._state
+        with state.contents.oldest_streams() as streams:
+            for _, stream in streams:
+                if state.contents.steps < state.meta.settings.capacity:
+                    state.writer_needs_room = False
+                    break
+                self._drop_unservable(stream, windows, length)
 
     def _consume(self, request: WindowRequest, taken: list[tuple[int, int]]) -> None:
         state, contents = self._state, self._state.contents
@@ -74,6 +81,9 @@ class FifoServer:
                         contents.trim(stream, start + request.length - request.context)
                         stream.served = start + request.length
                         self._drop_unservable(stream, windows, request.length)
+                while contents.newly_closed:
+                    self._drop_unservable(contents.newly_closed.pop(), windows, request.length)
+                state.writer_needs_room = False
                 self._picker.charge(request.draw, request.cost)
             # Logged before the reply, so that a restart does not serve these again.
             with contextlib.suppress(OSError):

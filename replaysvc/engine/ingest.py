@@ -3,6 +3,7 @@
 import time
 from collections import deque
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
@@ -23,7 +24,7 @@ from replaysvc.storage.chunk import OpenBlocks
 from replaysvc.storage.directory import ChunkName
 
 _WAIT_SECONDS = 0.5  # then the writer is answered, so that it can learn what became durable
-_FLAG_FIELDS = tuple(zip(EPISODE_FLAGS, (FIRST, LAST, LAST), strict=True))
+_FLAG_BITS = dict(zip(EPISODE_FLAGS, (FIRST, LAST, LAST), strict=True))
 
 
 class Incoming(NamedTuple):
@@ -70,10 +71,7 @@ def check_parts(parts: Sequence[Bytes], columns: Sequence[Column], schema: Schem
 def _episode_flags(parts: Sequence[Bytes], steps: int, schema: Schema) -> Array:
     flags = np.zeros(steps, np.uint8)
     decoded: dict[int, Array] = {}
-    for name, bit in _FLAG_FIELDS:
-        field = schema.fields.get(name)
-        if field is None or any(size != 1 for size in field.shape):
-            continue
+    for field in schema.episode_flags:
         if field.column not in decoded:
             run = Run(b"".join(parts[field.column :: len(schema.columns)]), 0, steps)
             decoded[field.column] = codec.decode([run], schema.columns[field.column].row_bytes)
@@ -84,7 +82,7 @@ def _episode_flags(parts: Sequence[Bytes], steps: int, schema: Schema) -> Array:
             values = rows[:, field.offset : field.offset + 2].view(np.float16)
         else:
             values = field.view(rows)
-        flags[values.reshape(-1) != 0] |= bit
+        flags[values.reshape(-1) != 0] |= _FLAG_BITS[field.name]
     return flags
 
 
@@ -114,6 +112,7 @@ class StreamWriter:
             state.check_open()
             contents = state.contents
             stream = contents.by_token.get(token)
+            self.missing = max(0, position - (stream.next if stream else 0))  # steps that it should have
             if stream is None:
                 if len(contents.streams) >= limits.STREAMS or contents.next_stream >= (1 << 31) - 1:
                     raise InvalidRequest(
@@ -165,7 +164,14 @@ class StreamWriter:
             return None
         return max([0, room, *(waiter.needs_arrivals - inserted for waiter in state.learners.waiters())])
 
-    def append(self, start: int, parts: Sequence[Bytes], caller: Caller, allowance: int | None) -> bool:
+    def append(
+        self,
+        start: int,
+        parts: Sequence[Bytes],
+        block_starts: Sequence[int],
+        caller: Caller,
+        allowance: int | None,
+    ) -> bool:
         """Take as many of the steps as are let in soon, and return whether that was all."""
         state, stream = self._state, self.stream
         if start > stream.next:
@@ -173,7 +179,7 @@ class StreamWriter:
                 f"Steps were sent from position {start}, but the stream is at {stream.next}."
             )
         self._allowed_until = None if allowance is None else stream.next + allowance
-        waiting = deque(self._check(start, parts))
+        waiting = deque(self._check(start, parts, block_starts))
         state.resources.check_room(sum(map(len, parts)))
         self._upkeep.mend_log()
         deadline = time.monotonic() + _WAIT_SECONDS
@@ -193,11 +199,16 @@ class StreamWriter:
                     caller.wait(state.writers.signal, seen, deadline - time.monotonic())
         return True
 
-    def _check(self, start: int, parts: Sequence[Bytes]) -> list[Incoming]:
+    def _check(self, start: int, parts: Sequence[Bytes], block_starts: Sequence[int]) -> list[Incoming]:
         """Verify the blocks, drop what the stream has, and cut the rest to the grid."""
         schema = self._state.schema
         grid, width = self._state.meta.settings.grid(schema), len(schema.columns)
         counts = check_parts(parts, schema.columns, schema)
+        if block_starts and list(block_starts) != list(accumulate(counts[:-1], initial=start)):
+            raise InvalidRequest(
+                f"The blocks sent from position {start} are not contiguous, so none was stored: "
+                f"they start at {quoted(list(block_starts))}, and have {quoted(counts)} steps."
+            )
         limits.check_int("A stream's length", start + sum(counts), 0, limits.STREAM_STEPS)
         flags = _episode_flags(parts, sum(counts), schema)
         if start == 0:
@@ -221,6 +232,9 @@ class StreamWriter:
             if state.contents.open_bytes > state.open_limit:
                 state.work_due.set()
                 return "the disk is behind"
+            if state.meta.settings.is_queue:
+                offered = waiting[-1].stop - waiting[0].start
+                state.writer_needs_room = state.contents.steps + offered > state.meta.settings.capacity
             room = self._paced_room()
             if room == 0:
                 return "the table is full" if state.meta.settings.is_queue else "the rate limit"

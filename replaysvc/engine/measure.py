@@ -6,6 +6,7 @@ from replaysvc.engine.picking import DrawRequest, Picker
 from replaysvc.engine.state import TableState
 from replaysvc.engine.waiting import Caller
 from replaysvc.sampling.windows import Shape
+from replaysvc.v1 import replay_pb2 as pb
 
 
 class Measures(NamedTuple):
@@ -17,13 +18,20 @@ class Measures(NamedTuple):
     inserted: int
     balance: float
     writers: int
+    longest: int
+    possible: list[int]
 
 
 def measure(
-    state: TableState, picker: Picker, request: DrawRequest, shape: Shape, needs_steps: int, caller: Caller
+    state: TableState,
+    picker: Picker,
+    request: DrawRequest,
+    shape: Shape,
+    asked: pb.MeasureRequest,
+    caller: Caller,
 ) -> Measures:
     contents = state.contents
-    if needs_steps:
+    if needs_steps := asked.needs_steps:
         with state.learners.visit(caller.name) as waiter:
             seen = state.learners.signal.count
             waiter.needs_arrivals = contents.index.next_arrival + needs_steps
@@ -32,6 +40,7 @@ def measure(
             caller.wait(state.learners.signal, seen, request.wait)
     state.check_open()
     counts, weights, fresh, writers = [0, 0], [], 0, 0
+    possible: list[int] = []
     with picker.locked(request):
         if shape.length:
             sources = picker.sources(shape)
@@ -39,6 +48,8 @@ def measure(
             weights = [
                 side.mass(part) if side else (0, 0) for side in sources.sides for part in range(sources.parts)
             ]
+            if asked.wants_possible:
+                possible = sources.possible()
             if (queue := picker.online_queue(request, shape)) and (windows := sources.sides[0]):
                 fresh = len(queue.peek(windows, shape.length, request.batch_size))
         else:  # a writer asks, to learn its share of the room
@@ -52,4 +63,6 @@ def measure(
             contents.index.next_arrival,
             state.limiter.balance if state.limiter else 0.0,
             writers,
+            picker.longest(shape) if asked.wants_longest else 0,
+            possible,
         )

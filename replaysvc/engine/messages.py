@@ -1,7 +1,5 @@
 """Tables and streams, as the proto describes them."""
 
-import json
-
 from replaysvc import wire
 from replaysvc.engine.state import TableState
 from replaysvc.engine.stream import Stream
@@ -10,8 +8,8 @@ from replaysvc.v1 import replay_pb2 as pb
 
 def describe(state: TableState) -> pb.TableInfo:
     meta = state.meta
-    info = pb.TableInfo(table=meta.name, table_id=meta.id, settings=json.dumps(meta.settings.to_plain()))
-    info.shards = state.counters.shards
+    info = pb.TableInfo(table=meta.name, table_id=meta.id, shards=state.counters.shards)
+    wire.settings_to_wire(meta.settings, info)
     if meta.schema:
         info.fields.extend(wire.schema_to_wire(meta.schema))
         info.block_steps = meta.schema.block_steps

@@ -18,6 +18,7 @@ from replaysvc.storage.chunk import Chunk, ChunkDamage, OpenBlocks
 from replaysvc.storage.chunk_file import ChunkFile
 from replaysvc.storage.format import Damage
 from replaysvc.storage.patch import Patch, Rewrite
+from replaysvc.threads import start_thread
 
 # A table's patches may take a share of its chunks' size, and beyond that the most swollen are
 # folded. They have then grown to about twice the share, so a larger share means less folding.
@@ -87,11 +88,13 @@ class Patching:
                     if _overdue(chunk, self._fold_at()) >= 1:
                         self._wake.set()
 
-    def after_update(self, chunks: Sequence[Chunk]) -> None:
+    def before_update(self) -> None:
+        """The thread makes patches durable, so an update that cannot have it must fail before it begins."""
         with self._state.mutex:
             if self._thread is None and self._state.ended is None:
-                self._thread = threading.Thread(target=self._run, name="replaysvc-fold", daemon=True)
-                self._thread.start()
+                self._thread = start_thread("fold", self._run)
+
+    def after_update(self, chunks: Sequence[Chunk]) -> None:
         for chunk in chunks:
             if _overdue(chunk) >= _HOLD_BACK_AT:
                 self.fold(chunk)

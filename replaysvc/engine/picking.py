@@ -14,9 +14,9 @@ from replaysvc.engine.state import TableState
 from replaysvc.engine.waiting import Caller
 from replaysvc.errors import Closed, InvalidRequest, NotEnoughData
 from replaysvc.policies import Prioritized, parts_of
-from replaysvc.sampling.draw import Drawn, Sources
+from replaysvc.sampling.draw import Drawn, Sources, too_few_distinct
 from replaysvc.sampling.queue import OnlineQueue
-from replaysvc.sampling.windows import Shape
+from replaysvc.sampling.windows import Shape, longest_episode, no_window_message
 from replaysvc.schema import Array
 from replaysvc.storage import journal
 from replaysvc.storage.chunk import ChunkDamage
@@ -75,8 +75,10 @@ class Picked:
 class Shortage(Exception):
     """A batch cannot be drawn before at least `steps` more are written."""
 
-    def __init__(self, message: str, steps: int, why: str = "too little data") -> None:
-        super().__init__(message)
+    def __init__(self, message: str | Callable[[], str], steps: int, why: str = "too little data") -> None:
+        """A message that takes work is given as a function, since most shortages pass unreported."""
+        super().__init__()
+        self.explain = message if callable(message) else lambda: message
         self.steps = steps
         self.why = why
         self.arrivals = 0
@@ -105,7 +107,7 @@ class Picker:
                     state.quarantine(damage)
                 except Shortage as shortage:
                     if time.monotonic() >= deadline:
-                        raise NotEnoughData(str(shortage)) from None
+                        raise NotEnoughData(shortage.explain()) from None
                     waiter.needs_arrivals = shortage.arrivals + shortage.steps
                     state.learners.hold(waiter, shortage.why)
                     state.writers.signal.notify()
@@ -153,19 +155,22 @@ class Picker:
 
     def no_window(self, shape: Shape) -> Shortage:
         state = self._state
-        streams = state.contents.streams.values()
-        longest = max((stream.next - stream.first for stream in streams), default=0)
-        wanted = "transition" if shape.frame_stack else f"window of {shape.length} steps"
-        scope = " within one episode" if shape.within_episode and not shape.frame_stack else ""
-        message = (
-            f"The {state.label} has no {wanted}{scope}: it holds {state.contents.steps} steps, "
-            f"and its longest stream has {longest}"
-        )
-        if longest < shape.length:
-            message += f", which is {shape.length - longest} short"
-        if shape.length > state.meta.settings.capacity:
-            message += f". Its capacity is only {state.meta.settings.capacity}"
-        return Shortage(message + ". Write more steps, or wait longer.", max(1, shape.length - longest))
+
+        def explain() -> str:
+            with state.reading():
+                steps, longest = state.contents.steps, self.longest(shape)
+            return no_window_message(
+                f"The {state.label}", shape, steps, longest, state.meta.settings.capacity
+            )
+
+        return Shortage(explain, max(1, shape.length - self.longest(Shape(shape.length))))
+
+    def longest(self, shape: Shape) -> int:
+        """The steps of the longest stream, or episode if the shape asks for one. Call under the lock."""
+        contents = self._state.contents
+        if shape.within_episode:
+            return longest_episode(contents.index)
+        return max((stream.next - stream.first for stream in contents.streams.values()), default=0)
 
     def check_limiter(self, request: DrawRequest, cost: int) -> None:
         state = self._state
@@ -201,10 +206,7 @@ class Picker:
         chosen = _follow(plan, sources, rows, rng) if plan else sources.choose(rows, rng)
         drawn = sources.draw_distinct(rows, rng) if distinct else sources.draw(chosen, rng)
         if drawn is None:
-            raise InvalidRequest(
-                f"{rows} transitions cannot be drawn without replacement from the {state.label}, which has "
-                f"{min(sources.count, rows - 1)}. Ask for fewer, or pass replace=True."
-            )
+            raise too_few_distinct(rows, state.label, sources.count, min(sources.count_possible(), rows - 1))
         streams, ends = contents.index.locate(drawn.slots)
         part = state.meta.settings.prioritized
         beta = 0.0 if part is None else part.beta if request.beta is None else request.beta

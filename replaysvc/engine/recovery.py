@@ -41,6 +41,8 @@ def recover(found: Survey, resources: Resources) -> TableState:
     for _, chunks in itertools.groupby(found.chunks, key=lambda found_chunk: found_chunk.chunk.name.stream):
         _restore_stream(state, list(chunks))
     for stream in contents.streams.values():
+        if stream.closed and found.meta.settings.is_queue:
+            contents.newly_closed.add(stream)
         if not stream.chunks:
             stream.first = stream.next
             contents.emptied.add(stream)
@@ -70,21 +72,17 @@ def _tidy_directory(state: TableState, found: Survey) -> None:
     directory = found.directory
     for damage in found.damage:
         logger.error("%s: damaged file set aside: %s", state.label, damage)
-    # A kill may have come between a chunk's rename and its sync. The old generation must outlast that.
-    directory.sync()
-    for name in found.leftovers:
-        directory.remove(name)
-    if found.leftovers:
-        directory.sync()
+    directory.note_leftovers(found.leftovers)
     directory.condemn(found.set_aside)
     if found.log.damage:
         directory.condemn([log.NAME], keep_original=True)
     try:
+        directory.sync()
         directory.set_aside_condemned()
         if not found.meta_file_is_current:
             meta.write(directory, state.meta)
     except OSError as error:
-        logger.error("%s: could not set damaged files aside yet: %s", state.label, error)
+        logger.error("%s: could not tidy its folder yet: %s", state.label, error)
 
 
 def _count_lost_steps(found: Survey) -> int:
@@ -119,7 +117,7 @@ def _restore_reservoir(state: TableState, replayed: journal.Replayed) -> None:
         or (logged.splice, logged.seed) != (settings.splice, settings.seed)
     ):
         threshold = NO_THRESHOLD
-    contents.choose_long_term(settings, state.meta.id, threshold)
+    contents.choose_long_term(settings, state.meta.id, threshold, state.meta.barred)
     assert contents.reservoir is not None
     since = sum(
         new.stop // settings.splice - new.start // settings.splice for new in replayed.steps_after_state

@@ -6,6 +6,7 @@ from replaysvc.engine.contents import Contents
 from replaysvc.errors import StorageFull
 from replaysvc.storage.directory import OpenFiles
 from replaysvc.storage.filesystem import FileSystem
+from replaysvc.storage.lock import DirectoryLock
 from replaysvc.storage.row_cache import RowCache
 from replaysvc.units import format_size
 
@@ -25,9 +26,15 @@ class Resources:
         self.cache_size = cache_size
         self.open_files = OpenFiles(fs)
         self.contents: tuple[Contents, ...] = ()  # of every table
+        self.lock: DirectoryLock | None = None
         self._reserve = reserve
         self._row_caches: dict[tuple[int, int], RowCache] = {}
         self._lock = threading.Lock()
+
+    def check_directory(self) -> None:
+        """Raise OSError if the data directory is no longer the one that the store locked."""
+        if self.lock is not None:
+            self.lock.check()
 
     def open_share(self) -> int:
         """The bytes of unsealed chunks that each table being written may hold."""
@@ -36,7 +43,11 @@ class Resources:
 
     def check_room(self, size: int) -> None:
         """Refuse new data early enough that what was accepted can still be sealed and logged."""
-        free, total = self.fs.space(self.path)
+        try:
+            free, total = self.fs.space(self.path)
+        except FileNotFoundError:
+            self.check_directory()
+            raise
         if not total:  # some network and FUSE file systems report no size
             return
         reserve = min(_MAX_RESERVE, total // 10) if self._reserve is None else self._reserve

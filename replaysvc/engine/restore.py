@@ -25,7 +25,6 @@ from replaysvc.errors import InvalidRequest, quoted
 from replaysvc.sampling.index import FIRST, LAST, PAGE, PAGE_BITS
 from replaysvc.sampling.reservoir import NO_THRESHOLD
 from replaysvc.schema import Array
-from replaysvc.settings import TableSettings, parse_json
 from replaysvc.storage import chunk_file, format, journal, log, meta, records
 from replaysvc.storage.block import MARK, Block, merge
 from replaysvc.storage.directory import ChunkName, remove_tree
@@ -76,6 +75,7 @@ class Restore:
         self._streams: dict[int, Stream] = {}
         self._tokens: set[bytes] = set()
         self._plans: imports.Plans = {}
+        self._barred: list[meta.Barred] = []
         self._blocks: list[Block] = []  # of the chunk being gathered
         self._gathered_bytes = 0
         self._reached = (-1, 0, -1)  # the last step's stream, its position + 1, and its arrival
@@ -92,7 +92,7 @@ class Restore:
             raise
 
     def _describe(self, info: pb.TableInfo) -> TableMeta:
-        settings = TableSettings.from_plain(parse_json(info.settings))
+        settings = wire.settings_from_wire(info)
         schema = wire.schema_from_wire(info.fields) if info.fields else None
         described = TableMeta(info.table_id, limits.check_name("table name", info.table), settings, schema)
         self._engine.check_adoptable(described)
@@ -128,6 +128,9 @@ class Restore:
         if isinstance(worker := wire.worker_from_wire(sent.worker), str):
             limits.check_name("worker id", worker)
         self._tokens.add(sent.token)
+        for span in sent.barred:
+            limits.check_int("A barred range's end", span.stop, span.start, limits.STREAM_STEPS)
+            self._barred.append(meta.Barred(sent.id, tokens.tag_of(sent.token), span.start, span.stop))
         self._streams[sent.id] = Stream(sent.id, sent.token, worker, sent.first, sent.next, sent.closed)
         return self._streams[sent.id]
 
@@ -209,6 +212,8 @@ class Restore:
     def _finish(self) -> None:
         self._write_chunk()
         self._check_arrivals()
+        self._meta = dataclasses.replace(self._meta, barred=tuple(self._barred))
+        self._record(journal.meta_entry(self._meta))
         self._record(journal.state_entry(self._counters))
         self._log.write(0, [records.header(format.LOG, self._log_size)])
         self._log.sync()

@@ -40,7 +40,10 @@ class Sampler:
 
     def _plan(self, request: WindowRequest) -> list[ColumnRuns]:
         schema, rows = self._state.schema, request.draw.batch_size
-        columns = plan_columns(schema, request.keys, request.context_keys, request.length, request.context)
+        keys, context_keys = request.keys, request.context_keys
+        if request.nested_keys:
+            keys, context_keys = schema.covered(keys), schema.covered(context_keys)
+        columns = plan_columns(schema, keys, context_keys, request.length, request.context)
         limits.check_batch(rows, request.length, rows * sum(c.steps * c.column.row_bytes for c in columns))
         return columns
 
@@ -62,11 +65,20 @@ class Sampler:
         self._reader.read(list(zip(rows.chunks, rows.starts.tolist(), strict=True)), length, columns)
         return Served(rows, columns)
 
-    def read(self, number: int, start: int, stop: int, keys: Sequence[str], caller: Caller) -> Served:
+    def read(
+        self,
+        number: int,
+        start: int,
+        stop: int,
+        keys: Sequence[str],
+        caller: Caller,
+        *,
+        nested_keys: bool = False,
+    ) -> Served:
         if stop <= start:
             raise InvalidRequest(f"A range to read must start before it stops; got {start} to {stop}.")
         state, contents = self._state, self._state.contents
-        request = WindowRequest(DrawRequest(1), stop - start, keys=keys)
+        request = WindowRequest(DrawRequest(1), stop - start, keys=keys, nested_keys=nested_keys)
 
         def attempt() -> Served:
             with state.reading():

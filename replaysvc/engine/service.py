@@ -18,11 +18,11 @@ from replaysvc.engine.picking import DrawRequest, Picked, Plan
 from replaysvc.engine.restore import Restore
 from replaysvc.engine.stats import list_streams, table_stats
 from replaysvc.engine.store import Engine
-from replaysvc.engine.table import EngineTable
+from replaysvc.engine.table import MAX_SHARDS, EngineTable
 from replaysvc.engine.transitions import TransitionRequest
 from replaysvc.engine.waiting import Caller
 from replaysvc.engine.window_request import Served, WindowRequest
-from replaysvc.errors import InvalidRequest, ReplayError, TableNotFound, quoted
+from replaysvc.errors import InvalidRequest, ReplayError, TableNotFound, Unavailable, quoted
 from replaysvc.sampling.windows import Shape
 from replaysvc.settings import TableSettings, parse_json
 from replaysvc.storage.filesystem import storage_error
@@ -56,6 +56,7 @@ class Service:
             "DeclareFields": self._declare_fields,
             "DescribeTable": lambda request: _describe(engine.table(request.table)),
             "DeleteTable": self._delete_table,
+            "CheckWritable": self._check_writable,
             "ListTables": lambda _: pb.TableNames(names=engine.names()),
             "GetStats": lambda request: pb.Stats(
                 json=json.dumps(table_stats(engine.table(request.table).state))
@@ -73,14 +74,14 @@ class Service:
     def _create_table(self, request: pb.CreateTableRequest) -> pb.TableInfo:
         settings = TableSettings.from_plain(parse_json(request.settings))
         fields = wire.specs_from_wire(request.fields) if request.fields else None
-        table = self.engine.create_table(request.table, settings, fields)
-        table.share_among(request.shards, only_raise=True)
+        limits.check_int("The number of shards", request.shards, 0, MAX_SHARDS)
+        table = self.engine.create_table(request.table, settings, fields, request.model_id)
+        table.configure({}, request.shards, only_raise=True)
         return _describe(table)
 
     def _configure_table(self, request: pb.ConfigureTableRequest) -> pb.TableInfo:
         table = self.engine.table(request.table)
-        table.configure(parse_json(request.settings))
-        table.share_among(request.shards, only_raise=False)
+        table.configure(parse_json(request.settings), request.shards)
         return _describe(table)
 
     def _declare_fields(self, request: pb.DeclareFieldsRequest) -> pb.TableInfo:
@@ -89,7 +90,12 @@ class Service:
         return _describe(table)
 
     def _delete_table(self, request: pb.TableRequest) -> pb.Empty:
-        self.engine.delete_table(request.table)
+        limits.check_int("The number of shards", len(request.shard_ids), 0, MAX_SHARDS)
+        self.engine.delete_table(request.table, request.shard_ids)
+        return pb.Empty()
+
+    def _check_writable(self, request: pb.TableRequest) -> pb.Empty:
+        self.engine.check_writable(request.table)
         return pb.Empty()
 
     def _list_streams(self, request: pb.TableRequest) -> pb.Streams:
@@ -164,10 +170,13 @@ class Exchanges:
         if self._writing is None:
             self._writing = self._open(request.open)
             reply.info.CopyFrom(_describe(self._writing[0]))
+            reply.missing = self._writing[1].missing
         table, writer = self._writing
         table.state.check_open()
         allowance = request.allowance if request.HasField("allowance") else None
-        complete = not payload or writer.append(request.start, payload, self._caller, allowance)
+        complete = not payload or writer.append(
+            request.start, payload, request.block_starts, self._caller, allowance
+        )
         if request.close and complete:
             writer.close_stream()
         if request.sync or request.settle or request.close:
@@ -198,6 +207,7 @@ class Exchanges:
             request.context_keys,
             request.within_episode,
             request.request_id,
+            request.nested_keys,
         )
         reply, runs = _windows_reply(table, table.sampler.sample(wanted, self._caller))
         reply.prefetch = table.sampler.prefetch_allowance(wanted)
@@ -205,7 +215,14 @@ class Exchanges:
 
     def _read(self, request: pb.ReadRequest, payload: Sequence[Bytes]) -> Reply:
         table = self._engine.table(request.table)
-        served = table.sampler.read(request.stream, request.start, request.stop, request.keys, self._caller)
+        served = table.sampler.read(
+            request.stream,
+            request.start,
+            request.stop,
+            request.keys,
+            self._caller,
+            nested_keys=request.nested_keys,
+        )
         return _windows_reply(table, served)
 
     def _sample_transitions(self, request: pb.TransitionsRequest, payload: Sequence[Bytes]) -> Reply:
@@ -234,11 +251,13 @@ class Exchanges:
     def _measure(self, request: pb.MeasureRequest, payload: Sequence[Bytes]) -> Reply:
         table = self._engine.table(request.draw.table)
         draw, shape = _draw_request(request.draw), _shape(request)
-        found = measure(table.state, table.picker, draw, shape, request.needs_steps, self._caller)
+        found = measure(table.state, table.picker, draw, shape, request, self._caller)
         return pb.Measures(info=_describe(table), **found._asdict()), ()
 
     def _update(self, request: pb.UpdateRequest, payload: Sequence[Bytes]) -> Reply:
         table = self._engine.table(request.table)
+        if request.table_id not in (0, table.state.meta.id):
+            raise Unavailable(f"This server's {table.state.label} is not the one that the update is for.")
         ids, priorities, *parts = payload if len(payload) >= 2 else (*payload, b"", b"")[:2]
         with self._engine.update_gate.gen_rlock():
             ticket = table.updates.apply(ids, priorities, request.keys, request.runs, parts)

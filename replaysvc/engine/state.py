@@ -74,6 +74,7 @@ class TableState:
         self.writers = WaitingRoom()
         self.work_due = threading.Event()  # wakes the upkeep thread
         self.wants_snapshot = False
+        self.writer_needs_room = False  # in a Fifo table: the last steps that were offered did not fit
         self.unsynced_patches: set[Chunk] = set()
         self.sampled_ages: deque[Array] = deque(maxlen=256)  # of the latest training batches
         self.epoch = secrets.randbits(64)
@@ -212,6 +213,7 @@ class TableState:
     def quarantine(self, damage: ChunkDamage) -> None:
         """Stop serving a damaged chunk, and move its files aside. The caller holds no lock."""
         chunk = damage.chunk
+        self.resources.check_directory()  # without it every file is missing, and none is damaged
         with chunk.lock:
             with self.changing():
                 self.check_open()

@@ -6,7 +6,8 @@ import re
 import secrets
 import threading
 import time
-from collections.abc import Mapping
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Mapping
 
 from readerwriterlock.rwlock import RWLockFair
 
@@ -18,6 +19,7 @@ from replaysvc.engine.table import EngineTable
 from replaysvc.errors import (
     Closed,
     InvalidRequest,
+    ReplayError,
     SchemaError,
     SettingsError,
     StorageError,
@@ -27,17 +29,19 @@ from replaysvc.errors import (
     suggestion,
 )
 from replaysvc.schema import Schema, Spec
-from replaysvc.settings import TableSettings
+from replaysvc.settings import CONVENTIONS, TableSettings
 from replaysvc.storage import format, log, meta, records
 from replaysvc.storage.directory import TEMPORARY, Directory, remove_tree
 from replaysvc.storage.filesystem import FileSystem, storage_error
-from replaysvc.storage.lock import DirectoryLock
+from replaysvc.storage.lock import DirectoryLock, require_locks
 from replaysvc.storage.meta import TableMeta
 from replaysvc.storage.survey import Survey, survey
 
 DEFAULT_CACHE_SIZE = 256 << 20
 # Named by a random id, so that no name from a user ever becomes a path.
 TABLE_DIRECTORY = re.compile(r"table-[0-9a-f]{16}")
+
+_DELETED_IDS_KEPT = 16384
 
 
 def _folder(table_id: int) -> str:
@@ -60,12 +64,14 @@ class Engine:
         self._tables: dict[str, EngineTable] = {}  # replaced whole, so lookups need no lock
         self._lock = threading.Lock()
         self._closed = False
+        self._deleted_ids: OrderedDict[int, None] = OrderedDict()  # that tables had on any shard
         # Updates share it, and a backup takes it alone for a moment, so that it holds no half of one.
         self.update_gate = RWLockFair()
         self.plans_lock = threading.Lock()  # for the tables' records of imports
+        require_locks()
         try:
             self._make_directory(self.path)
-            self._directory_lock = DirectoryLock(self.path)
+            self._directory_lock = self.resources.lock = DirectoryLock(self.path)
         except OSError as error:
             raise storage_error(error, f"open the data directory {self.path}") from None
 
@@ -80,7 +86,7 @@ class Engine:
         try:
             self._recover()
         except BaseException as error:
-            self.close()
+            self.close(leave_no_file=not self._tables)  # a directory that was refused is left as it was
             if isinstance(error, OSError):
                 raise storage_error(error, f"open the data directory {self.path}") from None
             raise
@@ -92,7 +98,7 @@ class Engine:
         surveys = [self._survey(name) for name in names if TABLE_DIRECTORY.fullmatch(name)]
         for name in names:
             if name.endswith(TEMPORARY) and TABLE_DIRECTORY.fullmatch(name.removesuffix(TEMPORARY)):
-                remove_tree(fs, f"{self.path}/{name}")
+                self._remove_draft(f"{self.path}/{name}")
         fs.sync_directory(self.path)
         # An earlier start may have died between making the directory and syncing its parent.
         with contextlib.suppress(OSError):  # the parent may not be ours to read
@@ -148,15 +154,19 @@ class Engine:
         return table
 
     def create_table(
-        self, name: str, settings: TableSettings, fields: Mapping[str, Spec] | None
+        self, name: str, settings: TableSettings, fields: Mapping[str, Spec] | None, model_id: int = 0
     ) -> EngineTable:
+        """`model_id` is that of the table on another shard which this one repeats."""
         limits.check_name("table name", name)
         with self._lock:
             self._check_open()
+            if model_id and model_id in self._deleted_ids:
+                raise TableNotFound(f"The table {quoted(name)} was deleted.")
             table = self._tables.get(name) or self._create(name, settings, fields)
         differences = [
             f"{key} is {quoted(ours)}, not {quoted(theirs)}"
             for key, ours, theirs in table.state.meta.settings.changes_to(settings)
+            if theirs is not None or key not in CONVENTIONS
         ]
         if fields and not differences:
             table.declare_fields(fields)
@@ -183,18 +193,33 @@ class Engine:
             draft.write_whole(log.NAME, [records.header(format.LOG)])
             meta.write(draft, described)
             table = self._start_draft(draft, described)
-        except OSError:
-            with contextlib.suppress(OSError):
-                remove_tree(draft.fs, draft.path)
+        except Exception:
+            self._remove_draft(draft.path)
             raise
         logger.info("%s: created with capacity %d", table.state.label, settings.capacity)
         return table
 
     def make_draft(self) -> Directory:
         """An empty folder for a table that is being made. The next start deletes it."""
+        self.resources.check_directory()
         path = f"{self.path}/{_folder(secrets.randbits(64))}{TEMPORARY}"
         self.resources.fs.make_directory(path)
         return Directory(path, self.resources.open_files)
+
+    def _remove_draft(self, path: str) -> None:
+        try:
+            remove_tree(self.resources.fs, path)
+        except OSError as error:
+            logger.warning("%s could not be deleted, and is left for the next start: %s", path, error)
+
+    def check_writable(self, name: str) -> None:
+        """Raise unless the table could be changed, or made, now."""
+        self._check_open()
+        if table := self._tables.get(name):
+            table.check_writable()
+        else:
+            self._check_table_limit()
+        self._remove_draft(self.make_draft().path)
 
     def _start_draft(self, draft: Directory, described: TableMeta) -> EngineTable:
         fs, folder = self.resources.fs, _folder(described.id)
@@ -233,45 +258,60 @@ class Engine:
 
     def adopt(self, draft: Directory, described: TableMeta) -> None:
         """Make a table of a draft that is complete and durable."""
+
+        def check() -> None:
+            self.check_adoptable(described)
+            if not self.is_free(described):
+                raise SettingsError("The same copy was restored under another name meanwhile. Try again.")
+
         with self._lock:
-            replaced = self._tables.get(described.name)
-            with replaced.state.mutex if replaced else contextlib.nullcontext():
-                self.check_adoptable(described)
-                if not self.is_free(described):
-                    raise SettingsError("The same copy was restored under another name meanwhile. Try again.")
-                if replaced:  # learners that wait for its first steps will ask again
-                    replaced.state.end(Unavailable(f"The {replaced.state.label} is being restored."))
+            if replaced := self._tables.get(described.name):
+                # Learners that wait for its first steps will ask again.
+                self._retire(replaced, Unavailable(f"The {replaced.state.label} is being restored."), check)
+            else:
+                check()
             try:
-                if replaced:
-                    self._remove(replaced)
                 table = self._start_draft(draft, described)
             finally:
                 if replaced:
-                    self._unpublish_if_gone(replaced)
+                    self._remove(replaced)
             if replaced:
-                table.configure(replaced.state.meta.settings.to_plain())
-                table.share_among(replaced.state.counters.shards, only_raise=True)
+                settings, shards = replaced.state.meta.settings, replaced.state.counters.shards
+                table.configure(settings.to_plain(), shards, only_raise=True)
         logger.info("%s: restored with %d steps", table.state.label, table.state.contents.steps)
 
+    def _retire(self, table: EngineTable, reason: ReplayError, check: Callable[[], None]) -> None:
+        """Give its folder a draft's name, and end it. If the disk refuses, the table lives on."""
+        fs, path = self.resources.fs, table.state.directory.path
+        # Held still, so that nothing takes its files for missing while the folder has the other name.
+        with table.upkeep.paused(), table.state.mutex:
+            check()
+            if fs.is_directory(path):
+                fs.rename(path, path + TEMPORARY)
+                try:
+                    fs.sync_directory(self.path)
+                except OSError as error:
+                    if _succeeds(fs.rename, path + TEMPORARY, path):
+                        raise
+                    logger.error("%s: a power cut could undo its deletion: %s", table.state.label, error)
+            table.state.end(reason)
+        table.abandon(reason)
+
     def _remove(self, table: EngineTable) -> None:
-        path = table.state.directory.path
-        table.abandon(TableNotFound(f"The {table.state.label} was deleted."))
-        self.resources.fs.rename(path, path + TEMPORARY)
-        self.resources.fs.sync_directory(self.path)
-        remove_tree(self.resources.fs, path + TEMPORARY)
+        self._publish({name: kept for name, kept in self._tables.items() if kept is not table})
+        self._remove_draft(table.state.directory.path + TEMPORARY)
 
-    def _unpublish_if_gone(self, table: EngineTable) -> None:
-        """While its folder is there, its name must stay taken."""
-        if not self.resources.fs.is_directory(table.state.directory.path):
-            self._publish({name: kept for name, kept in self._tables.items() if kept is not table})
-
-    def delete_table(self, name: str) -> None:
+    def delete_table(self, name: str, shard_ids: Iterable[int] = ()) -> None:
+        """`shard_ids` are the table's ids on every shard. Nothing may be modelled on them afterwards."""
         with self._lock:
-            table = self.table(name)
-            try:
+            if table := self._tables.get(name):
+                reason = TableNotFound(f"The {table.state.label} was deleted.")
+                self._retire(table, reason, self.resources.check_directory)
                 self._remove(table)
-            finally:
-                self._unpublish_if_gone(table)
+            self._deleted_ids.update(dict.fromkeys(shard_ids))
+            while len(self._deleted_ids) > _DELETED_IDS_KEPT:
+                self._deleted_ids.popitem(last=False)
+            table = table or self.table(name)  # raises, with a suggestion
         logger.info("%s: deleted", table.state.label)
 
     def refuse_calls(self) -> None:
@@ -280,10 +320,18 @@ class Engine:
         for table in self._tables.values():
             table.state.end()
 
-    def close(self) -> None:
+    def close(self, *, leave_no_file: bool = False) -> None:
         with self._lock:
             self.refuse_calls()
             for table in self._tables.values():
                 table.close()
             self._publish({})
-            self._directory_lock.release()
+            self._directory_lock.release(leave_no_file=leave_no_file)
+
+
+def _succeeds(call: Callable[..., object], *arguments: str) -> bool:
+    try:
+        call(*arguments)
+    except OSError:
+        return False
+    return True

@@ -1,5 +1,6 @@
 """One table: its parts put together, its settings, and its start and end."""
 
+import dataclasses
 from collections.abc import Mapping
 
 from replaysvc import limits
@@ -52,67 +53,78 @@ class EngineTable:
         state = self.state
         with state.mutex:
             if state.meta.schema is None:
-                self._save(state.meta.settings, Schema.lay_out(specs, state.meta.settings.is_mutable))
+                settings = state.meta.settings
+                revised = self._save(state.meta.revised(settings, Schema.lay_out(specs, settings.is_mutable)))
+                with state.writing():
+                    state.meta = revised
         self._save_second_copy()
 
-    def configure(self, changes: Mapping[str, object]) -> None:
-        """Apply changes given in plain form."""
+    def check_writable(self) -> None:
+        """Raise OSError unless its settings could be stored now."""
+        with self.state.mutex:
+            self.state.check_open()
+            self.state.resources.check_directory()
+            meta.write(self.state.directory, self.state.meta)
+
+    def configure(self, changes: Mapping[str, object], shards: int = 0, *, only_raise: bool = False) -> None:
+        """Apply changes given in plain form, and hold one part in `shards` of the table's capacities.
+
+        It is one step, so that neither evicts what the two together would keep. 0 shards changes none.
+        """
         state, contents = self.state, self.state.contents
+        limits.check_int("The number of shards", shards, 0, MAX_SHARDS)
         with state.mutex:
-            before = state.meta.settings
+            before, shared_by = state.meta.settings, state.counters.shards
             after = TableSettings.from_plain(before.to_plain() | dict(changes))
-            if after == before:
+            shards = max(shards, shared_by) if only_raise else shards or shared_by
+            if (after, shards) == (before, shared_by):
                 return
-            self._save(after, state.meta.schema)
+            revised = state.meta.revised(after, state.meta.schema)
+            old, new = before.reservoir, after.reservoir
+            same_keys = old and new and (old.splice, old.seed) == (new.splice, new.seed)
+            if not same_keys:
+                revised = dataclasses.replace(revised, barred=tuple(contents.evicted_ranges()) if new else ())
+            self._save(revised)
             with state.writing():
-                if (after.chunk_size, after.reservoir) != (before.chunk_size, before.reservoir):
+                state.meta, state.counters.shards = revised, shards
+                state.apply_settings()
+                if (after.chunk_size, new) != (before.chunk_size, old):
                     for stream in contents.streams.values():
                         contents.stop_growing(stream)
-                if after.reservoir != before.reservoir:
-                    self._change_reservoir(before, after)
+                if new != old or (new and shards != shared_by):
+                    # The keys that were turned away stay so, or a larger reservoir would not be uniform.
+                    kept = contents.reservoir if same_keys else None
+                    contents.choose_long_term(
+                        new, revised.id, NO_THRESHOLD if kept is None else kept.threshold
+                    )
+                    state.reset_windows()
                 state.evict()
-        for name, old, new in before.changes_to(after):
-            logger.info("%s: %s changed from %s to %s", state.label, name, quoted(old), quoted(new))
+        for name, old_value, new_value in before.changes_to(after):
+            logger.info(
+                "%s: %s changed from %s to %s", state.label, name, quoted(old_value), quoted(new_value)
+            )
+        if shards != shared_by:
+            logger.info("%s: is now one of %d shards", state.label, shards)
         state.resources.drop_row_caches(state.meta.id)
         state.learners.signal.notify()
         state.writers.signal.notify()
         self._save_second_copy()
 
-    def share_among(self, shards: int, *, only_raise: bool) -> None:
-        """Hold one part in `shards` of the table's capacities. 0 changes nothing."""
-        state, before = self.state, self.state.counters.shards
-        limits.check_int("The number of shards", shards, 0, MAX_SHARDS)
-        if shards in (0, before) or (only_raise and shards < before):
-            return
-        with state.changing():
-            state.check_open()
-            state.counters.shards = shards
-            state.apply_settings()
-            if state.meta.settings.reservoir:
-                self._change_reservoir(state.meta.settings, state.meta.settings)
-            state.evict()
-        logger.info("%s: is now one of %d shards", state.label, shards)
-        self.upkeep.sync()
-
-    def _change_reservoir(self, before: TableSettings, after: TableSettings) -> None:
-        contents, old, new = self.state.contents, before.reservoir, after.reservoir
-        same_keys = old and new and (old.splice, old.seed) == (new.splice, new.seed)
-        threshold = (
-            contents.reservoir.threshold if same_keys and contents.reservoir is not None else NO_THRESHOLD
-        )
-        contents.choose_long_term(new, self.state.meta.id, threshold)
-        self.state.reset_windows()
-
-    def _save(self, settings: TableSettings, schema: Schema | None) -> None:
-        """Durable first, then in force. The caller holds the mutex."""
+    def _save(self, revised: meta.TableMeta) -> meta.TableMeta:
+        """Make it durable before it is in force. The caller holds the mutex."""
         state = self.state
         state.check_open()
-        revised = state.meta.revised(settings, schema)
-        meta.write(state.directory, revised)
-        with state.writing():
-            state.meta = revised
-            state.apply_settings()
-        state.wants_snapshot = True
+        state.resources.check_directory()
+        try:
+            meta.write(state.directory, revised)
+        except OSError:
+            # The file may have been replaced even so. The log's copy must then outrank it.
+            with state.writing():
+                state.meta = dataclasses.replace(state.meta, revision=revised.revision + 1)
+            raise
+        finally:
+            state.wants_snapshot = True
+        return revised
 
     def _save_second_copy(self) -> None:
         if self.state.wants_snapshot:

@@ -92,15 +92,16 @@ class TransitionSampler:
     def _extent(self, rows: Picked, request: TransitionRequest) -> _Extent:
         """A row's position is that of the step after its observation."""
         index, stack = self._state.contents.index, request.frame_stack
-        positions = rows.starts[:, None] + np.arange(-stack, request.n_step + 1)
+        positions = rows.starts[:, None] + np.arange(-stack - 1, request.n_step + 1)
         flags = index.flags.take(index.slots(rows.streams[:, None], np.maximum(positions, 0)))
-        began = np.where(flags[:, :stack] & FIRST, positions[:, :stack], 0).max(axis=1)
-        ahead = flags[:, stack:]
+        begins = (flags[:, 1 : stack + 1] & FIRST > 0) | (flags[:, :stack] & LAST > 0)
+        began = np.where(begins, positions[:, 1 : stack + 1], 0).max(axis=1)
+        ahead = flags[:, stack + 1 :]
         ends = (ahead[:, :-1] & LAST > 0) | (ahead[:, 1:] & FIRST > 0)
         holder = np.where(rows.long_term, IN_RESERVOIR, IN_FIFO)[:, None]
         stops = ends | (ahead[:, 1:] & holder == 0)
         if reservoir := self._state.meta.settings.reservoir:
-            stops |= rows.long_term[:, None] & (positions[:, stack + 1 :] % reservoir.splice == 0)
+            stops |= rows.long_term[:, None] & (positions[:, stack + 2 :] % reservoir.splice == 0)
         stops[:, -1] = True
         last = stops.argmax(axis=1)
         return _Extent(last + 1, ends[np.arange(len(last)), last], began)
@@ -133,11 +134,13 @@ class TransitionSampler:
 
         # With one step and one frame, the rows of next_obs are also those of the reward.
         known = {index: both[count:] for index, both in columns.items()} if stack == n_step == 1 else {}
-        leading = [reward, *([terminal] if terminal else []), *(acted if request.action_leads_to_row else [])]
+        # The table's word counts too, so that a client of release 0.1 also gets the right action.
+        leads = request.action_leads_to_row or self._state.meta.settings.action_leads_to_row
+        leading = [reward, *([terminal] if terminal else []), *(acted if leads else [])]
         if unknown := [field for field in leading if field.column not in known]:
             summed = np.minimum(rows.starts[:, None] + np.arange(n_step), final[:, None])
             known |= gather.columns(unknown, own.repeat(n_step), summed.reshape(-1))
-        if request.action_leads_to_row:
+        if leads:
             arrays += [_bytes_of(field, known)[::n_step] for field in acted]
         else:
             columns = gather.columns(acted, own, at)

@@ -101,6 +101,7 @@ class Updates:
         state, contents = self._state, self._state.contents
         by_chunk: dict[Chunk, list[tuple[int, int, int, Sequence[Bytes]]]] = {}
         applied = 0
+        self._patching.before_update()
         with state.reading():
             streams, starts, known = (array.tolist() for array in self._resolve(run_ids))
             for run, (number, start, length) in enumerate(zip(streams, starts, lengths, strict=True)):

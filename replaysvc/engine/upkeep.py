@@ -1,9 +1,10 @@
 """A table's file work: sync the log, seal chunks, delete what was evicted, renew the log."""
 
 import contextlib
+import copy
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from replaysvc import tokens
@@ -17,6 +18,7 @@ from replaysvc.storage.chunk_file import ChunkFile
 from replaysvc.storage.directory import ChunkName
 from replaysvc.storage.format import Damage
 from replaysvc.storage.records import Entry
+from replaysvc.threads import start_thread
 
 _TICK_SECONDS = 0.25
 _IDLE_LOG_SLACK = 32 << 10
@@ -42,11 +44,10 @@ class Upkeep:
         self._last_sync = self._last_sweep = time.monotonic()
         self._stopping = False
         self._settling_passes = 0
-        self._thread = threading.Thread(target=self._run, name="replaysvc-upkeep", daemon=True)
 
     def start(self) -> None:
+        self._thread = start_thread("upkeep", self._run)
         self.try_pass()
-        self._thread.start()
 
     def stop(self) -> None:
         self._stopping = True
@@ -54,6 +55,13 @@ class Upkeep:
         self._thread.join()
         with self._pass_lock:  # lets a flush finish its pass
             pass
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """No pass runs meanwhile, and none afterwards if the table has ended."""
+        with self._pass_lock:
+            yield
+            self._stopping |= self._state.ended is not None
 
     def _run(self) -> None:
         log = self._state.log
@@ -92,7 +100,7 @@ class Upkeep:
 
     def raise_failure(self) -> None:
         if (failure := self._failure) is not None:
-            raise OSError(*failure.args)
+            raise copy.copy(failure)
 
     def _pass(self, settle: bool) -> None:
         self._close_abandoned_streams()
@@ -113,6 +121,7 @@ class Upkeep:
 
     def _rewrite_log(self, *, clean: bool = False) -> None:
         state = self._state
+        state.resources.check_directory()
 
         def entries() -> list[Entry]:
             # The new log forgets damaged chunks. What was left of one would then pass for whole.
@@ -149,9 +158,11 @@ class Upkeep:
 
     def sync(self) -> None:
         """Make every logged change durable, or raise."""
+        self._state.resources.check_directory()
         try:
             self._state.log.check()
         except Damage as damage:
+            self._state.resources.check_directory()
             logger.error("%s: damaged file is rewritten from memory: %s", self._state.label, damage)
             with self._state.mutex:
                 self._state.counters.damaged_files += 1

@@ -11,7 +11,7 @@ from replaysvc.storage.chunk import OpenBlocks
 from replaysvc.storage.directory import DAMAGED, Directory, OpenFiles
 from replaysvc.storage.filesystem import FileSystem, storage_error
 from replaysvc.storage.format import Damage
-from replaysvc.storage.lock import DirectoryLock
+from replaysvc.storage.lock import LOCK_FILE, DirectoryLock
 from replaysvc.storage.survey import Found, survey
 
 
@@ -30,10 +30,10 @@ def verify(path: str, fs: FileSystem | None = None) -> list[TableReport]:
         raise InvalidRequest(f"{path} is not a directory.")
     fs = fs or FileSystem()
     try:
-        lock = DirectoryLock(path)
+        lock = DirectoryLock(path, reading=True)
         try:
             folders = [name for name in fs.list(path) if TABLE_DIRECTORY.fullmatch(name)]
-            if not folders and fs.list(path):
+            if not folders and set(fs.list(path)) - {LOCK_FILE}:
                 raise InvalidRequest(
                     f"{path} holds no replaysvc tables. Give the directory that `serve --data` uses."
                 )

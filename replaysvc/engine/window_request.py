@@ -19,6 +19,7 @@ class WindowRequest:
     context_keys: Sequence[str] = ()
     within_episode: bool = False
     request_id: bytes = b""
+    nested_keys: bool = False
 
     def __post_init__(self) -> None:
         limits.check_int("A window's length", self.length, 1, limits.BATCH_STEPS)

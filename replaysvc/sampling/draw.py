@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from replaysvc.errors import InvalidRequest
 from replaysvc.policies import Reservoir, side_shares
 from replaysvc.sampling.windows import WindowSet
 from replaysvc.schema import Array
@@ -80,8 +81,15 @@ class Sources:
                 probability[rows] += share * self._side(side).chance(part, slots[rows])
         return probability
 
+    def possible(self) -> list[int]:
+        """For each source, the windows to which it gives a chance."""
+        return [side.possible(part) if side else 0 for side in self.sides for part in range(self.parts)]
+
+    def count_possible(self) -> int:
+        return int(count_possible(np.array(self.possible()), np.array(self.shares)))
+
     def draw_distinct(self, rows: int, rng: np.random.Generator) -> Drawn | None:
-        """Draw without replacement, or return None if there are fewer than `rows` windows.
+        """Draw without replacement, or return None if fewer than `rows` windows have a chance.
 
         `probability` stays that of a single draw.
         """
@@ -103,14 +111,32 @@ class Sources:
         return Drawn(slots, sources, self._probability(slots, sources >= self.parts))
 
     def _all_in_drawn_order(self, rng: np.random.Generator) -> tuple[Array, Array]:
-        """Every window, ordered by an exponential race. Those of no chance come last, at random."""
+        """Every window that has a chance, ordered by an exponential race."""
         listed = {side: self._side(side).all_slots() for side in (0, 1) if self._side_shares[side]}
         slots = np.concatenate(list(listed.values()))
         sides = np.repeat(list(listed), [len(some) for some in listed.values()])
-        times = rng.exponential(size=len(slots))
+        times, chances = rng.exponential(size=len(slots)), self._probability(slots, sides == 1)
         with np.errstate(divide="ignore", over="ignore"):
-            order = np.lexsort((times, times / self._probability(slots, sides == 1)))
+            order = np.lexsort((times, times / chances))
+        order = order[chances[order] > 0]
         return slots[order], sides[order] * self.parts
+
+
+def count_possible(possible: Array, shares: Array) -> Array:
+    """The windows that have a chance, from those of each source along the last axis.
+
+    The parts of one side share their priorities, so the windows of one include those of the others.
+    """
+    counts: Array = (possible * (shares > 0)).reshape(*shares.shape[:-1], 2, -1).max(axis=-1).sum(axis=-1)
+    return counts
+
+
+def too_few_distinct(rows: int, table: str, count: int, possible: int) -> InvalidRequest:
+    has = f"{possible}" if count < rows else f"{count}, but only {possible} whose chance is above 0"
+    return InvalidRequest(
+        f"{rows} transitions cannot be drawn without replacement from the {table}, which has {has}. "
+        "Ask for fewer, or pass replace=True."
+    )
 
 
 def _first_of_each(slots: Array, sources: Array, limit: int) -> tuple[Array, Array]:

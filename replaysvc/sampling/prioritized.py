@@ -18,6 +18,7 @@ class PriorityWeights:
         self._selector = selector
         self._span = span  # the steps of a window whose priorities count
         self._weights: Array = np.zeros((1, PAGE))
+        self._positive: Array = np.zeros(1, np.uint8)  # by page: the windows whose weight is above 0
         self._finite = WeightTree(index, lambda pages: self._weights[pages])
         self._infinite = WeightTree(index, lambda pages: np.isinf(self._weights[pages]))
 
@@ -39,6 +40,8 @@ class PriorityWeights:
         weights = np.where(valid, blended.reshape(-1, PAGE)[wanted], 0.0)
         self._weights = grown(self._weights, len(self._index.flags))
         self._weights[pages] = weights
+        self._positive = grown(self._positive, len(self._index.flags))
+        self._positive[pages] = (weights > 0).sum(axis=1)
         self._finite.set_pages(pages, weights)
         self._infinite.set_pages(pages, np.isinf(weights))
 
@@ -54,6 +57,9 @@ class PriorityWeights:
     @property
     def total(self) -> float:
         return self._infinite.total or self._finite.total
+
+    def count_possible(self) -> int:
+        return int(self._infinite.total or self._positive[self._index.all_pages()].sum())
 
     def draw(self, uniforms: Array) -> Array:
         return (self._infinite if self.unbounded else self._finite).draw(uniforms)

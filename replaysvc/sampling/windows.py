@@ -102,15 +102,9 @@ class WindowSet:
         shape = self._shape
         flags = self._index.flags[pages].reshape(-1)
         held = flags & (IN_RESERVOIR if shape.splice else IN_FIFO) > 0
-        # A cut is a step that no window may enter from the one before.
-        cuts = np.empty(len(flags), bool)
-        cuts[0] = True
-        np.logical_not(held[:-1], out=cuts[1:])
-        cuts[PAGE::PAGE] |= keys[1:] != keys[:-1] + 1
+        cuts, begins = _boundaries(keys, flags, held)
         if shape.within_episode:
-            cuts |= flags & FIRST > 0
-        if shape.frame_stack:
-            cuts[1:] |= flags[:-1] & LAST > 0
+            cuts |= begins
         if shape.splice:
             positions = ((keys & PAGE_NUMBERS) << PAGE_BITS)[:, None] + np.arange(PAGE)
             cuts |= positions.reshape(-1) % shape.splice == 0
@@ -120,7 +114,7 @@ class WindowSet:
         valid: Array = held & (behind >= shape.length - 1)
         if shape.frame_stack > 1:
             # A stack is padded at an episode's start, but never where its frames were evicted.
-            valid &= (behind >= shape.frame_stack) | (flags[last_cut] & FIRST > 0)
+            valid &= (behind >= shape.frame_stack) | begins[last_cut]
         return valid.reshape(-1, PAGE)
 
     def _weighted(self, part: int) -> PriorityWeights | RecencyWeights | None:
@@ -143,11 +137,58 @@ class WindowSet:
             return weights.total, 2 if weights.unbounded else 1
         return self.count, 0  # ages on different shards cannot be compared, so Recency goes by count too
 
+    def possible(self, part: int) -> int:
+        """The windows to which `part` gives a chance above 0."""
+        weights = self._weighted(part)
+        return weights.count_possible() if isinstance(weights, PriorityWeights) else self.count
+
     def all_slots(self) -> Array:
         pages = self._index.all_pages().astype(np.int64)
         rows, offsets = np.nonzero(self.valid[pages])
         slots: Array = pages[rows] << PAGE_BITS | offsets
         return slots
+
+
+def _boundaries(keys: Array, flags: Array, held: Array) -> tuple[Array, Array]:
+    """For the steps of some pages: those that follow no held step, and those that begin an episode."""
+    cuts = np.empty(len(flags), bool)
+    cuts[0] = True
+    np.logical_not(held[:-1], out=cuts[1:])
+    cuts[PAGE::PAGE] |= keys[1:] != keys[:-1] + 1
+    begins = flags & FIRST > 0
+    begins[1:] |= (flags[:-1] & LAST > 0) & ~cuts[1:]
+    return cuts, begins
+
+
+def longest_episode(index: StepIndex) -> int:
+    """The most steps of one episode that the FIFO holds. It walks the whole index."""
+    pages, longest, carried = index.all_pages(), 0, 0
+    for first in range(0, len(pages), _PAGES_AT_ONCE):
+        some = pages[max(0, first - 1) : first + _PAGES_AT_ONCE]  # from one page back, to see across the seam
+        flags = index.flags[some].reshape(-1)
+        held = flags & IN_FIFO > 0
+        cuts = np.logical_or(*_boundaries(index.page_keys[some], flags, held))
+        held, cuts = (held[PAGE:], cuts[PAGE:]) if first else (held, cuts)
+        places = np.arange(len(held))
+        lengths = (places + 1 - np.maximum.accumulate(np.where(cuts, places, -carried))) * held
+        longest, carried = max(longest, int(lengths.max())), int(lengths[-1])
+    return longest
+
+
+def no_window_message(table: str, shape: Shape, steps: int, longest: int | None, capacity: int) -> str:
+    """Why a table that holds `steps` has no window. `longest` is of its streams, or of its episodes."""
+    wanted = "transition" if shape.frame_stack else f"window of {shape.length} steps"
+    scope = " within one episode" if shape.within_episode and not shape.frame_stack else ""
+    message, remedy = f"{table} has no {wanted}{scope}: it holds {steps} steps", "Write more steps"
+    if longest is not None:
+        message += f", and its longest {'episode' if shape.within_episode else 'stream'} has {longest}"
+        if longest < shape.length:
+            message += f", which is {shape.length - longest} short"
+    if shape.length > capacity:
+        message += f". Its capacity is only {capacity}"
+    if scope and steps >= shape.length:
+        remedy = "Ask for shorter windows, leave out within_episode"
+    return f"{message}. {remedy}, or wait longer."
 
 
 def _spread(keys: Array, before: int, after: int) -> Array:

@@ -119,4 +119,6 @@ def apply_config(engine: Engine, tables: Mapping[str, DeclaredTable]) -> None:
     for name, (settings, fields) in tables.items():
         if name in existing:
             existing[name].configure(settings.to_plain())
-        engine.create_table(name, settings, fields)
+        schema = engine.create_table(name, settings, fields).state.meta.schema
+        if schema and (problem := settings.unused_mutable(schema.fields)):
+            logger.warning("table %s: %s", quoted(name), problem)

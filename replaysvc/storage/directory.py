@@ -1,8 +1,10 @@
 """One table's directory: file names, atomic writes and a bounded set of open files."""
 
 import contextlib
+import errno
 import re
 import threading
+import weakref
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
@@ -37,27 +39,46 @@ class OpenFiles:
     def __init__(self, fs: FileSystem, limit: int = 256) -> None:
         self.fs = fs
         self._limit = limit
-        self._files: OrderedDict[tuple[str, str], File] = OrderedDict()
+        self._files: OrderedDict[tuple[str, str, bool], File] = OrderedDict()
         self._lock = threading.Lock()
+        _open_files_of_all_stores.add(self)
 
     def get(self, directory: str, name: str, writable: bool) -> File:
-        key = directory, name
+        key = directory, name, writable
         with self._lock:
             if (file := self._files.get(key)) is not None:
                 self._files.move_to_end(key)
                 return file
-        file = self.fs.open(f"{directory}/{name}", writable=writable)
+        file = self._open(f"{directory}/{name}", writable)
+        keep = file.is_cheap_to_keep
         with self._lock:
-            self._files[key] = file
-            if len(self._files) > self._limit:
+            if keep:
+                self._files[key] = file
+            # Closing the oldest also frees a descriptor that the next file can be kept on.
+            if self._files and (not keep or len(self._files) > self._limit):
                 self._files.popitem(last=False)
         return file
+
+    def _open(self, path: str, writable: bool) -> File:
+        try:
+            return self.fs.open(path, writable=writable)
+        except OSError as error:
+            if error.errno not in (errno.EMFILE, errno.ENFILE):
+                raise
+        for kept in _open_files_of_all_stores.copy():
+            with kept._lock:
+                kept._files.clear()
+        return self.fs.open(path, writable=writable)
 
     def forget(self, directory: str, name: str | None = None) -> None:
         """Let go of one file, or of all in `directory`."""
         with self._lock:
-            for key in [(directory, name)] if name else [k for k in self._files if k[0] == directory]:
+            one = [(directory, name, False), (directory, name, True)] if name else None
+            for key in one or [key for key in self._files if key[0] == directory]:
                 self._files.pop(key, None)
+
+
+_open_files_of_all_stores: weakref.WeakSet[OpenFiles] = weakref.WeakSet()
 
 
 class Directory:
@@ -67,13 +88,13 @@ class Directory:
         self._open_files = open_files
         self._read_only = read_only
         self._condemned: dict[str, bool] = {}  # name: whether the original stays
+        self._leftovers: list[str] = []
         self._condemned_lock = threading.Lock()  # no lock of the table is taken under it
 
     def names(self) -> list[str]:
         return self.fs.list(self.path)
 
     def open(self, name: str, *, writable: bool = False) -> File:
-        """A file must be asked for with the same `writable` every time."""
         return self._open_files.get(self.path, name, writable and not self._read_only)
 
     def open_once(self, name: str) -> File:
@@ -120,15 +141,29 @@ class Directory:
         """Note files that belong in the folder of damaged files. It touches no disk."""
         self._condemned.update(dict.fromkeys(names, keep_original))
 
+    def note_leftovers(self, names: Iterable[str]) -> None:
+        """Note files that a crash left half made or half deleted. It touches no disk."""
+        self._leftovers += names
+
     def set_aside_condemned(self) -> None:
-        """Move or copy those that exist. What fails stays condemned, for the next call."""
+        """Delete the leftovers, and move or copy the condemned files. What fails waits for the next call."""
         with self._condemned_lock:
+            if self._leftovers:
+                # A kill may have come between a chunk's rename and its sync. The old generation must
+                # outlast that.
+                self.sync()
+                for name in self._leftovers:
+                    self.remove(name)
+                self.sync()
+                self._leftovers = []
             for name, keep_original in list(self._condemned.items()):
                 self._set_aside(name, keep_original)
                 del self._condemned[name]
 
     def _set_aside(self, name: str, keep_original: bool) -> None:
         folder = f"{self.path}/{DAMAGED}"
+        if not self.fs.is_directory(self.path):  # a table whose folder was deleted carries on in a new one
+            self.fs.make_directory(self.path)
         self.fs.make_directory(folder)
         self.sync()
         taken = set(self.fs.list(folder))

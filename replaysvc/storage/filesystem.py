@@ -1,11 +1,18 @@
 """Every disk operation of a store. Tests replace `FileSystem` to crash or fail at any one."""
 
+import contextlib
 import errno
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from pathlib import Path
 
 from replaysvc.codec import Bytes
 from replaysvc.errors import StorageError, StorageFull
+from replaysvc.storage.lock import DirectoryGone
+
+with contextlib.suppress(ImportError):  # Windows imports this module for transfers
+    import fcntl
+    import resource
 
 _VECTOR_LIMIT = 512
 
@@ -18,6 +25,16 @@ class File:
 
     def __del__(self, close: object = os.close) -> None:
         close(self._descriptor)  # type: ignore[operator]  # bound early: `os` may be gone at exit
+
+    @property
+    def is_cheap_to_keep(self) -> bool:
+        """Whether its descriptor lies in the lower half of those that the process may have.
+
+        The system hands out the lowest free one. So by keeping only these, all stores together
+        leave at least half of `ulimit -n` to the rest of the program.
+        """
+        limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        return limit == resource.RLIM_INFINITY or self._descriptor < limit // 2
 
     def size(self) -> int:
         return os.fstat(self._descriptor).st_size
@@ -48,7 +65,20 @@ class File:
         os.ftruncate(self._descriptor, size)
 
     def sync(self) -> None:
-        getattr(os, "fdatasync", os.fsync)(self._descriptor)
+        _sync(self._descriptor, getattr(os, "fdatasync", os.fsync))
+
+
+def _sync(descriptor: int, plain: Callable[[int], None]) -> None:
+    """On macOS, fsync stops at the drive's cache, and only F_FULLFSYNC outlasts a power cut."""
+    if full := getattr(fcntl, "F_FULLFSYNC", None):
+        try:
+            fcntl.fcntl(descriptor, full)
+            return
+        except OSError as error:
+            # Network shares do not have it. Any other error is a failed sync, which must not be repeated.
+            if error.errno not in (errno.ENOTSUP, errno.EOPNOTSUPP, errno.EINVAL, errno.ENOTTY):
+                raise
+    plain(descriptor)
 
 
 class FileSystem:
@@ -74,7 +104,8 @@ class FileSystem:
         return os.path.isdir(path)
 
     def make_directory(self, path: str) -> None:
-        os.makedirs(path, exist_ok=True)
+        """Never its parents, so that a data directory that was deleted stays so."""
+        Path(path).mkdir(exist_ok=True)
 
     def remove_directory(self, path: str) -> None:
         os.rmdir(path)
@@ -82,7 +113,7 @@ class FileSystem:
     def sync_directory(self, path: str) -> None:
         descriptor = os.open(path, os.O_RDONLY)
         try:
-            os.fsync(descriptor)
+            _sync(descriptor, os.fsync)
         finally:
             os.close(descriptor)
 
@@ -95,6 +126,10 @@ class FileSystem:
 def storage_error(error: OSError, doing: str) -> StorageError:
     if error.errno in (errno.ENOSPC, errno.EDQUOT):
         return StorageFull(f"The disk is full: could not {doing}. Writing resumes once there is room.")
-    return StorageError(
-        f"Could not {doing}: {error.strerror or error}. Check the data directory and its disk."
-    )
+    if error.errno in (errno.EMFILE, errno.ENFILE):
+        remedy = "Close some, or raise the limit with `ulimit -n`."
+    elif isinstance(error, DirectoryGone):
+        remedy = "Put it back, or restart the server or open the store again."
+    else:
+        remedy = "Check the data directory and its disk."
+    return StorageError(f"Could not {doing}: {error.strerror or error}. {remedy}")

@@ -81,7 +81,7 @@ class Patch:
         return self._index
 
     def _scan(self) -> Array:
-        file = self._directory.open(self.name, writable=True)
+        file = self._directory.open(self.name)
         committed, size = records.read_header(file, format.PATCH, self.name), file.size()
         rows: list[tuple[int, ...]] = []
         offset = records.HEADER_BYTES
@@ -170,7 +170,7 @@ class Patch:
 
     def read_part(self, row: Sequence[int]) -> bytes:
         *_, size, checksum, offset = row
-        data = self._directory.open(self.name, writable=True).read(offset, size)
+        data = self._directory.open(self.name).read(offset, size)
         if len(data) != size or crc32(data) != checksum:
             raise Damage(self.name, f"fails its checksum between bytes {offset} and {offset + size}")
         return data

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from replaysvc import limits
+from replaysvc.client.interrupts import shield
 from replaysvc.client.table import Table
 from replaysvc.credentials import FilePath
 from replaysvc.engine.backup import Part
@@ -27,6 +28,7 @@ _FINDERS = {
 }
 
 
+@shield
 def import_data(
     source: FilePath,
     target: Place,
@@ -65,6 +67,7 @@ def import_data(
         return tally.report(format)
 
 
+@shield
 def export_data(
     source: Place, to: FilePath, table: str | None = None, *, format: str = "native", progress: bool = False
 ) -> Report:
@@ -86,7 +89,8 @@ def export_data(
             copies = [shard.parts() for shard in offline.shards]
         else:
             live = stack.enter_context(reach(source, name))
-            live.check_and_settle()
+            if held_back := live.check_and_settle():
+                tally.warn(f"{held_back:,} steps are left out: the table holds their writers back.")
             copies = [
                 stack.enter_context(contextlib.closing(native.download(shard))) for shard in live.shards
             ]

@@ -1,5 +1,6 @@
 """DreamerV3's replay folders: one file TIME-ID-SUCCESSOR-LENGTH.npz for each chunk of a worker's steps."""
 
+import itertools
 import re
 import string
 import uuid
@@ -12,6 +13,7 @@ import numpy as np
 
 from replaysvc import limits, tokens
 from replaysvc.client.values import count_steps
+from replaysvc.nested import names_under
 from replaysvc.schema import DREAMER_LATENTS, Array, Spec
 from replaysvc.transfer import npz
 from replaysvc.transfer.pieces import Piece, Source, Steps, Unreadable, part_of, widened
@@ -82,7 +84,7 @@ def find_folders(directory: Path) -> list[Path]:
 
 def scan(directory: Path) -> Source:
     chains = [chain for folder in find_folders(directory) for chain in _rejoin(_list_chunks(folder))]
-    return Source(chains, mutable=DREAMER_LATENTS)
+    return Source(chains, mutable=DREAMER_LATENTS, action_leads_to_row=False)
 
 
 def _rejoin(chunks: list[_Chunk]) -> Iterator[list[Piece]]:
@@ -107,7 +109,8 @@ def export(table: StoredTable, directory: Path, tally: Tally) -> None:
     steps = min(_CHUNK_STEPS, max(1, _CHUNK_BYTES // max(1, table.schema.step_bytes)))
     for run in table.runs():
         own = uuid.uuid4().bytes
-        for start, arrays in table.read_run(run, steps, tally):
+        slices = table.read_run(run, steps, tally)
+        for start, arrays in _with_actions_taken(slices) if table.settings.action_leads_to_row else slices:
             if arrays is None:  # a gap: the last chunk names a successor that does not exist
                 own = uuid.uuid4().bytes
                 continue
@@ -118,6 +121,24 @@ def export(table: StoredTable, directory: Path, tally: Tally) -> None:
             npz.write(directory / name, widened(arrays) | {_STEP_ID: _step_ids(own, count)})
             tally.advance(count)
             own = successor
+
+
+def _with_actions_taken(slices: Iterator[tuple[int, Steps | None]]) -> Iterator[tuple[int, Steps | None]]:
+    """Move each action from the row that it led to back to where it was taken, as DreamerV3 has it."""
+    for (start, steps), (_, following) in itertools.pairwise(itertools.chain(slices, [(0, None)])):
+        if steps is None:
+            yield start, None
+            continue
+
+        def moved(name: str, steps: Steps = steps, following: Steps | None = following) -> Array:
+            last = np.zeros_like(steps[name][:1]) if following is None else following[name][:1]
+            return np.concatenate((steps[name][1:], last))
+
+        actions = {name: moved(name) for name in names_under("action", steps)}
+        if "is_first" in steps:  # no action is taken at an episode's last row
+            for array in actions.values():
+                array[moved("is_first").reshape(-1) != 0] = 0
+        yield start, steps | actions
 
 
 def _spell(chunk_id: bytes) -> str:

@@ -1,5 +1,6 @@
 """Folders of one .npz for each episode, as DreamerV2 and dreamerv3-torch write them."""
 
+import math
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -19,7 +20,10 @@ _NAME = re.compile(r"\d{8}T\d{6}.*-\d+\.npz", re.ASCII)
 
 @dataclass
 class _Episode(Piece):
-    """Episodes share a stream, so one that lacks `is_first` gets it."""
+    """Episodes share a stream, so one that lacks `is_first` gets it.
+
+    Early files mark a termination only by a `discount` of 0, and get `is_terminal` from that.
+    """
 
     path: Path
 
@@ -30,14 +34,25 @@ class _Episode(Piece):
 
     def specs(self) -> dict[str, Spec]:
         with npz.open_archive(self.path) as archive:
-            return {"is_first": ("bool", ())} | self._check(archive).specs
+            specs = self._check(archive).specs
+        added = ["is_first", "is_terminal"] if _has_discounts(specs) else ["is_first"]
+        return dict.fromkeys(added, ("bool", ())) | specs
 
     def read(self) -> Iterator[Steps]:
         with npz.open_archive(self.path) as archive:
             for number, steps in enumerate(self._check(archive).slices()):
                 is_first = np.zeros(count_steps(steps), bool)
                 is_first[0] = number == 0
-                yield {"is_first": is_first} | steps
+                ends = (
+                    {"is_terminal": steps["discount"].reshape(-1) == 0}
+                    if _has_discounts(archive.specs)
+                    else {}
+                )
+                yield {"is_first": is_first} | ends | steps
+
+
+def _has_discounts(specs: dict[str, Spec]) -> bool:
+    return "discount" in specs and math.prod(specs["discount"][1]) == 1
 
 
 def _key(path: Path, archive: npz.Archive) -> bytes:
@@ -56,7 +71,7 @@ def _in_natural_order(path: Path) -> tuple[list[str], str]:
 
 
 def scan(directory: Path) -> Source:
-    source = Source([[]], of_episodes=True)
+    source = Source([[]], of_episodes=True, action_leads_to_row=True, derived=("is_terminal",))
     for number, path in enumerate(find_files(directory)):
         try:
             with npz.open_archive(path) as archive:

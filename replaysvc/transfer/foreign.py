@@ -8,7 +8,7 @@ from pathlib import Path
 
 from replaysvc.errors import InvalidRequest, quoted
 from replaysvc.storage.filesystem import FileSystem
-from replaysvc.storage.lock import DirectoryLock
+from replaysvc.storage.lock import LOCK_FILE, DirectoryLock
 from replaysvc.transfer import dreamer, minari_export
 from replaysvc.transfer.report import Tally
 from replaysvc.transfer.stored import StoredTable
@@ -22,7 +22,7 @@ def drafting(directory: Path) -> Iterator[Path]:
     directory.mkdir(parents=True, exist_ok=True)
     lock, draft = DirectoryLock(str(directory)), directory / _DRAFT
     try:
-        if others := sorted(set(os.listdir(directory)) - {_DRAFT, "lost+found"}):
+        if others := sorted(set(os.listdir(directory)) - {_DRAFT, LOCK_FILE, "lost+found"}):
             raise InvalidRequest(
                 f"{directory} holds {quoted(others[0])}. Export to a new or empty directory."
             )
@@ -31,7 +31,7 @@ def drafting(directory: Path) -> Iterator[Path]:
         yield draft
     finally:
         shutil.rmtree(draft, ignore_errors=True)
-        lock.release()
+        lock.release(leave_no_file=True)
 
 
 def export(table: StoredTable, format: str, draft: Path, tally: Tally) -> None:

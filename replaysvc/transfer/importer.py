@@ -3,10 +3,12 @@
 import itertools
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 
 from replaysvc.client import values
 from replaysvc.client.link import Link
 from replaysvc.errors import ReplayError, SchemaError
+from replaysvc.nested import names_under
 from replaysvc.schema import Schema, Spec
 from replaysvc.settings import TableSettings
 from replaysvc.transfer.ledger import Ledger
@@ -34,12 +36,18 @@ def import_source(source: Source, target: Endpoint, capacity: int | None, tally:
     pending = [chains[number][at] for _, number, at in queue]
     total = sum(piece.steps for chain in chains for piece in chain)
     tally.already = total - sum(map(ledger.missing, pending))
-    if (specs := _commonest_specs(pending, tally)) is None:
+    specs = _commonest_specs(pending, tally)
+    agree = partial(target.agree_on_actions, source.action_leads_to_row, tally, resuming=tally.already > 0)
+    if specs is None:
+        if tally.already:  # release 0.1 recorded nothing, and running its import again mends that
+            agree()
         return
     settings = TableSettings(
         capacity or max(_LEAST_CAPACITY, total * len(target.shards)), mutable=source.mutable
     )
-    schema = target.prepare(settings, specs).schema
+    schema = target.prepare(settings, values.by_role(specs)).schema
+    if names_under("action", schema.fields):
+        agree()
     homes, incoming = _assign_shards(chains, target.shards, ledger)
     target.warn_of_overflow(incoming, tally)
 
@@ -47,7 +55,7 @@ def import_source(source: Source, target: Endpoint, capacity: int | None, tally:
     with Writers() as writers:
         for (_, number, at), piece in zip(queue, pending, strict=True):
             try:
-                slices = _checked(piece, schema)
+                slices = _checked(piece, schema, source.derived)
                 slot = ledger.begin(chains[number], at, homes[number])
                 writer = writers.switch_to(slot.stream.shard, slot.stream.token, f"import-{number}")
                 if writer.position < slot.start:
@@ -104,10 +112,14 @@ def _assign_shards(
     return homes, list(incoming.values())
 
 
-def _checked(piece: Piece, schema: Schema) -> Iterable[Steps]:
+def _checked(piece: Piece, schema: Schema, derived: tuple[str, ...]) -> Iterable[Steps]:
     """All of the piece has been read once and found to fit by the time this returns."""
-    specs = piece.specs()
-    if {name: shape for name, (_, shape) in specs.items()} != {n: f.shape for n, f in schema.fields.items()}:
+    specs = {
+        name: spec for name, spec in piece.specs().items() if name in schema.fields or name not in derived
+    }
+    if specs.keys() != schema.fields.keys() or not all(
+        values.fits_shape(field, specs[name][1]) for name, field in schema.fields.items()
+    ):
         raise Unreadable(f"it does not match the table, whose {schema.difference(specs)}")
     if piece.steps * schema.step_bytes <= _HELD_BYTES:
         return list(_converted(piece, schema))

@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -110,6 +111,40 @@ class _Dataset:
             fingerprint.update(hashlib.blake2b(path.read_bytes()).digest())
         return transitions, fingerprint.digest()
 
+    def read_episode(self, number: int) -> dict[str, Any]:
+        """Only Minari 0.5.4 and later record whether images are JPEGs, so go by what is stored."""
+        storage = self.storage
+        if hasattr(storage, "jpeg_encoding"):  # 0.5.2 reads raw pixels only
+            storage = type(storage)(
+                self.folder, *self.spaces.values(), jpeg_encoding=self._holds_jpegs(number)
+            )
+        episode: dict[str, Any] = next(iter(storage.get_episodes([number])))
+        return episode
+
+    def _holds_jpegs(self, number: int) -> bool:
+        from minari.dataset.minari_storage import is_image_space
+
+        stored = dict(zip(("observations", "actions"), self.spaces.values(), strict=True))
+        images = [
+            n for root, whole in stored.items() for n, s, _ in _leaves(root, whole) if is_image_space(s)
+        ]
+        if not images:
+            return False
+        if self.storage.FORMAT == "hdf5":
+            import h5py
+
+            with h5py.File(self.folder / "main_data.hdf5", "r") as file:
+                # Minari names a tuple's parts _index_0 and so on. An encoded frame has one axis at most.
+                item = file[f"episode_{number}"]
+                for key in images[0].split("/"):
+                    item = item[key if key in item else f"_index_{key}"]
+                return bool(item.ndim <= 2)
+        import pyarrow.dataset
+
+        files = sorted(str(path) for path in (self.folder / str(number)).iterdir() if path.name != METADATA)
+        columns = pyarrow.dataset.dataset(files, format=self.storage.FORMAT).schema
+        return bool(re.search(r"(^|: )binary\b", str(columns.field(images[0].partition("/")[0]).type)))
+
     def check_size(self, transitions: int, stored_bytes: int) -> None:
         size = max(stored_bytes, (transitions + 1) * self.step_bytes)
         if transitions < 1 or size > _MAX_EPISODE_BYTES:
@@ -128,7 +163,7 @@ class _Episode(Piece):
 
     def read(self) -> Iterator[Steps]:
         with _reading():
-            rows = self._rows(next(iter(self.dataset.storage.get_episodes([self.number]))))
+            rows = self._rows(self.dataset.read_episode(self.number))
         if odd := [name for name, array in rows.items() if len(array) != self.steps]:
             raise Unreadable(f"its {quoted(odd[0])} does not fit its {self.steps - 1} steps")
         yield rows

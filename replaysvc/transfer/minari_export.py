@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from replaysvc.client.values import count_steps
-from replaysvc.errors import SchemaError, quoted
+from replaysvc.errors import InvalidRequest, SchemaError, quoted
 from replaysvc.nested import names_under, unflatten
 from replaysvc.schema import EPISODE_FLAGS, Array, Schema
 from replaysvc.settings import TableSettings
@@ -29,16 +29,17 @@ class _Roles:
     def __init__(self, schema: Schema, settings: TableSettings) -> None:
         names = list(schema.fields)
         self.action = "prev_action" if names_under("prev_action", names) else "action"
+        self._leads_to_row = self.action == "prev_action" or settings.action_leads_to_row
         self.acted = names_under(self.action, names)
         scalars = [name for name, field in schema.fields.items() if set(field.shape) <= {1}]
         rest = [name for name in names if name not in ("reward", *EPISODE_FLAGS, *self.acted)]
         self.observed = names_under("obs", names) or [
             name for name in rest if not settings.is_mutable(name) and not name.startswith(("log/", "log_"))
         ]
-        if not (self.observed and self.acted and {"reward", "is_first"} <= set(scalars)):
+        if not (self.observed and self.acted and "reward" in scalars and schema.episode_flags):
             raise SchemaError(
                 "A Minari dataset needs observations, a field 'action' or 'prev_action', and one "
-                f"'reward' and 'is_first' a step. The table has {quoted(names)}."
+                f"'reward' and 'is_first' or 'is_last' a step. The table has {quoted(names)}."
             )
         self.extra = [name for name in rest if name not in self.observed and not settings.is_mutable(name)]
 
@@ -48,8 +49,7 @@ class _Roles:
         return _nested({name: rows[name] for name in self.observed})
 
     def actions(self, rows: Steps) -> Any:
-        # DreamerV3's rows hold the action that was taken at them.
-        taken = slice(1, None) if self.action == "prev_action" else slice(-1)
+        taken = slice(1, None) if self._leads_to_row else slice(-1)
         return unflatten(self.action, {name: rows[name][taken] for name in self.acted})
 
 
@@ -109,7 +109,7 @@ def export(table: StoredTable, directory: Path, name: str, tally: Tally) -> None
     from minari.dataset.minari_storage import MinariStorage
     from minari.serialization import serialize_space
 
-    roles = _Roles(table.schema, table.shards[0].state.meta.settings)
+    roles = _Roles(table.schema, table.settings)
     example = widened(
         {field.name: np.zeros((2, *field.shape), field.dtype) for field in table.schema.select(None)}
     )
@@ -136,9 +136,12 @@ def export(table: StoredTable, directory: Path, name: str, tally: Tally) -> None
 
     data = directory.absolute() / "data"  # Minari fails to measure a relative one
     actions = roles.actions(example)
-    storage = MinariStorage.new(
-        data, _space(roles.observations(example)), _space(actions), jpeg_encoding=False
-    )
+    if minari.__version__ == "0.5.3":
+        raise InvalidRequest(
+            "Minari 0.5.3 writes images only as lossy JPEG. Install 0.5.2, or 0.5.4 or later."
+        )
+    raw = {} if minari.__version__ == "0.5.2" else {"jpeg_encoding": False}  # 0.5.2 never uses JPEG
+    storage = MinariStorage.new(data, _space(roles.observations(example)), _space(actions), **raw)
     storage.update_episodes(buffers())
     dataset_id = re.sub(r"[^-\w]", "_", name) + ("" if re.search(r".-v\d+$", name) else "-v0")
     storage.update_metadata({"dataset_id": dataset_id, "minari_version": minari.__version__})

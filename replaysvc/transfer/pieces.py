@@ -63,6 +63,8 @@ class Source:
     problems: list[str] = field(default_factory=list)  # pieces too damaged to have a place in a chain
     of_episodes: bool = False  # then a chain may be cut between any two pieces at no loss
     mutable: tuple[str, ...] = ()
+    action_leads_to_row: bool | None = None  # which action a field `action` holds
+    derived: tuple[str, ...] = ()  # fields that the files lack, and that a table need not have
 
     def break_chain(self, problem: str) -> None:
         self.problems.append(problem)

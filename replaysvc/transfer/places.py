@@ -16,11 +16,11 @@ from replaysvc.client.shards.transport import ShardedTransport
 from replaysvc.client.store import Store
 from replaysvc.client.table import Table
 from replaysvc.credentials import FilePath
-from replaysvc.errors import InvalidRequest, TableNotFound, quoted
+from replaysvc.errors import InvalidRequest, SettingsError, TableNotFound, quoted
 from replaysvc.paths import as_path
 from replaysvc.policies import share_of
 from replaysvc.schema import Spec
-from replaysvc.settings import TableSettings
+from replaysvc.settings import CONVENTIONS, TableSettings
 from replaysvc.transfer.report import Tally
 from replaysvc.v1 import replay_pb2 as pb
 
@@ -59,16 +59,50 @@ class Endpoint:
         except TableNotFound:
             return None
 
-    def check_and_settle(self) -> None:
-        """Raise unless the table exists, and let the updates made through its store reach it."""
+    def check_and_settle(self) -> int:
+        """Raise unless the table exists, and let the steps and updates given to its store reach it.
+
+        Return the steps that a rate limit or a full Fifo table holds back.
+        """
         self._whole.describe()
+        held_back = self._whole.deliver_writes()
         self._whole.wait_for_updates()
+        return held_back
+
+    def agree_on_actions(self, leads_to_row: bool | None, tally: Tally, *, resuming: bool) -> None:
+        """Record which action a row's `action` is, or refuse a source that differs from the table in that.
+
+        `resuming` says that the table has some of this very source already.
+        """
+        if leads_to_row is None or (description := self.describe()) is None:
+            return
+        recorded, meanings = description.settings.action_leads_to_row, ("taken at it", "that led to it")
+        if recorded is not None and recorded != leads_to_row:
+            raise SettingsError(
+                f"In the source, a row's `action` is the one {meanings[leads_to_row]}, but in the table "
+                f"{quoted(self.name)} it is the one {meanings[recorded]}. Import into another table."
+            )
+        if recorded is None and (resuming or not Table(self._whole).streams()):
+            with contextlib.suppress(SettingsError):  # a server of release 0.1 has no such setting
+                Table(self._whole).configure(action_leads_to_row=leads_to_row)
+                recorded = leads_to_row
+        if recorded is None and leads_to_row:
+            tally.warn(
+                f"In the source, a row's `action` is the one that led to it, but the table "
+                f"{quoted(self.name)} does not record that, so its transitions will have the wrong action. "
+                "If all its steps are from such files, call table.configure(action_leads_to_row=True), "
+                "which needs a server newer than 0.1."
+            )
 
     def prepare(self, settings: TableSettings, specs: Mapping[str, Spec]) -> Description:
         """Create the table unless it exists, and give it these fields unless it has some."""
         if self.describe() is None:
-            plain = json.dumps(settings.to_plain())
-            self._whole.ask("CreateTable", pb.CreateTableRequest(table=self.name, settings=plain))
+            plain = settings.to_plain()
+            later = {key: plain.pop(key) for key in CONVENTIONS if key in plain}
+            self._whole.ask("CreateTable", pb.CreateTableRequest(table=self.name, settings=json.dumps(plain)))
+            if later:
+                with contextlib.suppress(SettingsError):  # a server of release 0.1 has no such settings
+                    Table(self._whole).configure(**later)
         request = pb.DeclareFieldsRequest(table=self.name, fields=wire.specs_to_wire(specs))
         return self._whole.describe("DeclareFields", request)
 

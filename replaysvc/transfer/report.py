@@ -7,6 +7,8 @@ from typing import NoReturn
 from tqdm import tqdm
 from typing_extensions import Self
 
+from replaysvc.client.interrupts import check_interrupt
+
 logger = logging.getLogger("replaysvc.transfer")
 
 
@@ -36,6 +38,7 @@ class Tally:
             self._bar = tqdm(desc=activity, total=total, unit=" steps", unit_scale=True)
 
     def advance(self, steps: int) -> None:
+        check_interrupt()  # between two slices, a transfer can stop and be run again
         self.steps += steps
         if self._bar is not None:
             self._bar.update(steps)

@@ -20,6 +20,7 @@ from replaysvc.engine.stats import list_streams
 from replaysvc.engine.store import DEFAULT_CACHE_SIZE, TABLE_DIRECTORY
 from replaysvc.errors import InvalidRequest, SchemaError, StorageError, TableNotFound, quoted, suggestion
 from replaysvc.schema import Schema
+from replaysvc.settings import TableSettings
 from replaysvc.storage import meta
 from replaysvc.storage.block import Block
 from replaysvc.storage.directory import Directory
@@ -103,6 +104,10 @@ class Stretch(NamedTuple):
 class StoredTable:
     def __init__(self, shards: list[StoredShard]) -> None:
         self.shards = shards
+
+    @property
+    def settings(self) -> TableSettings:
+        return self.shards[0].state.meta.settings
 
     @property
     def schema(self) -> Schema:
@@ -200,5 +205,5 @@ def open_table(directory: Path, name: str, *, or_only_table: bool = False) -> It
         )
     with contextlib.ExitStack() as locks:
         for path in directories:
-            locks.callback(DirectoryLock(str(path)).release)
+            locks.callback(DirectoryLock(str(path), reading=True).release)
         yield StoredTable([StoredShard(path, name, or_only_table=or_only_table) for path in directories])

@@ -97,6 +97,8 @@ def _error(number):
 
 
 class SimulatedFile(File):
+    is_cheap_to_keep = True
+
     def __init__(self, disk, path, inode):
         self._disk, self._path, self._inode = disk, path, inode
 

@@ -6,6 +6,7 @@ packages=(
   e2fsprogs iproute2 nftables strace      # power cuts, partitions and injected errors
   buildah podman runc mmdebstrap          # the container image
   containernetworking-plugins golang-github-containernetworking-plugin-dnsname  # Compose's network
+  bindfs fuse3                            # a directory that two machines share
   openssl                                 # the API server's signing key
   chromium                                # the web page
 )

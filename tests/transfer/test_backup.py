@@ -128,7 +128,7 @@ def test_an_interrupted_restore_leaves_nothing(backend, saved, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         interrupt_after(patch, 100)
         import_data(saved[0], backend.store, "train")
-    wait_until(lambda: not list(backend.data.iterdir()))
+    wait_until(lambda: not list(backend.data.glob("table-*")))
     import_data(saved[0], backend.store, "train")
     assert contents(backend.store.table("train")) == saved[1]
 

@@ -179,3 +179,27 @@ def test_no_environment_is_made_to_learn_the_spaces(cartpole, tmp_path, monkeypa
     monkeypatch.delattr(gymnasium, "make")
     with pytest.raises(replaysvc.InvalidRequest, match="spaces"):
         import_data(tmp_path / "copy", tmp_path / "store", "train")
+
+
+@pytest.mark.parametrize("stated", [True, False], ids=["0.5.4", "earlier"])
+@pytest.mark.parametrize("jpeg", [True, False], ids=["jpeg", "raw"])
+def test_the_stored_array_shows_how_images_are_encoded(tmp_path, jpeg, stated):
+    if minari.__version__ == "0.5.2":
+        pytest.skip("needs a Minari that can write both")
+    frames = np.arange(3, dtype=np.uint8)[:, None, None, None] * np.full((32, 32, 3), 100, np.uint8)
+    image = gymnasium.spaces.Box(0, 255, (32, 32, 3), np.uint8)
+    spaces = {
+        "observation_space": gymnasium.spaces.Dict({"views": gymnasium.spaces.Tuple([image])}),
+        "action_space": gymnasium.spaces.Discrete(2),
+    }
+    steps = {"actions": [0, 1], "rewards": [0, 0], "terminations": [False, True], "truncations": [False] * 2}
+    buffer = minari.data_collector.EpisodeBuffer(observations={"views": (frames,)}, **steps)
+    dataset = create(tmp_path, "images-v0", [buffer], jpeg_encoding=jpeg, **spaces)
+    if not stated:
+        path = dataset / "data" / "metadata.json"
+        path.write_text(
+            json.dumps({k: v for k, v in json.loads(path.read_text()).items() if k != "jpeg_encoding"})
+        )
+    with replaysvc.open(tmp_path / "data") as store:
+        assert import_data(dataset, store, "t").skipped == ()
+        assert np.array_equal(store.table("t").read(0, 0, 3)["obs/views/0"], frames)

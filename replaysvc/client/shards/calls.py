@@ -79,8 +79,7 @@ class GroupCall(Call):
             if not replies or not isinstance(error, Unavailable | TableNotFound):
                 raise error
         measures = {shard: replies[shard][0] for shard in group.shards if shard in replies}
-        for shard, measured in measures.items():
-            group.note(shard, measured.info)
+        group.note({shard: measured.info for shard, measured in measures.items()})
         remembered = group.last_measures.get(request.draw.table, {})
         group.last_measures[request.draw.table] = {s: m for s, m in remembered.items() if s.down} | measures
         return measures

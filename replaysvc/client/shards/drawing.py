@@ -5,13 +5,15 @@ from typing import Any
 
 import numpy as np
 
+from replaysvc.client.interrupts import pause
 from replaysvc.client.shards import merging, planning
 from replaysvc.client.shards.calls import GroupCall, parse_settings
 from replaysvc.client.shards.group import Group, queue_refusal, reference
 from replaysvc.client.shards.shard import Shard
 from replaysvc.client.transport import Reply
-from replaysvc.errors import InvalidRequest, NotEnoughData, SettingsError, TableNotFound, Unavailable, quoted
+from replaysvc.errors import NotEnoughData, SettingsError, TableNotFound, Unavailable, quoted
 from replaysvc.sampling.limiter import batches_ahead
+from replaysvc.sampling.windows import Shape, no_window_message
 from replaysvc.settings import TableSettings
 from replaysvc.v1 import replay_pb2 as pb
 
@@ -45,16 +47,21 @@ class DrawCall(GroupCall):
         if self._windows:
             asking.length, asking.within_episode = request.length, request.within_episode
         else:
-            asking.frame_stack = request.frame_stack
-        wait, races = _FIRST_WAIT_SECONDS, 0
+            asking.frame_stack, asking.wants_possible = request.frame_stack, request.without_replacement
+        wait, races, short_of_windows = _FIRST_WAIT_SECONDS, 0, False
         while True:
+            asking.wants_longest = time.monotonic() >= deadline and short_of_windows
             measures = self._recent_measures(request.draw) or self._measure_anew(asking)
             try:
                 return self._draw(request, measures)
             except _Short as short:
                 self._reusable_until = 0
+                short_of_windows = not any(sum(measured.counts) for measured in measures.values())
                 if time.monotonic() >= deadline:
-                    raise NotEnoughData(str(short)) from None
+                    if asking.wants_longest or not short_of_windows:
+                        raise NotEnoughData(str(short)) from None
+                    asking.needs_steps = 0
+                    continue  # once more, to learn what the message should say
                 asking.needs_steps = -(-short.steps // len(measures))
                 asking.draw.wait_seconds, wait = wait, min(2 * wait, _LONGEST_WAIT_SECONDS)
             except (NotEnoughData, TableNotFound, Unavailable, SettingsError):
@@ -63,7 +70,7 @@ class DrawCall(GroupCall):
                 if races == _RACES:
                     raise
                 asking.needs_steps = self._reusable_until = 0
-                time.sleep(0.005 * races)
+                pause(0.005 * races)
 
     def _measure_anew(self, asking: pb.MeasureRequest) -> dict[Shard, pb.Measures]:
         self._measures = self._measure(asking)
@@ -87,8 +94,7 @@ class DrawCall(GroupCall):
         settings = _common_settings(by_shard)
         cost = draw.batch_size * (request.length - request.context if self._windows else 1)
         distinct = not self._windows and request.without_replacement
-        self._check_supply(request, settings, measures, cost, distinct)
-
+        self._check_supply(request, settings, measures, cost)
         rng = np.random.default_rng(list(draw.seed)) if draw.seed else self._rng
         shards, sources, shares = planning.assign(settings, measures, draw.batch_size, rng, distinct=distinct)
         used = np.unique(shards).tolist()
@@ -125,30 +131,26 @@ class DrawCall(GroupCall):
         return merged
 
     def _check_supply(
-        self, request: Any, settings: TableSettings, measures: list[pb.Measures], cost: int, distinct: bool
+        self, request: Any, settings: TableSettings, measures: list[pb.Measures], cost: int
     ) -> None:
         draw = request.draw
         table = f"table {quoted(draw.table)}"
         if settings.is_queue:
             raise queue_refusal()
-        available = sum(sum(measured.counts) for measured in measures)
-        if not available:
-            wanted = f"window of {request.length} steps" if self._windows else "transition"
-            raise _Short(
-                f"The {table} has no {wanted}: it holds {sum(m.steps for m in measures)} steps on "
-                f"{len(measures)} of its {len(self._group.shards)} shards. Write more steps, or wait longer.",
-                len(measures),
+        if not any(sum(measured.counts) for measured in measures):
+            shape = (
+                Shape(request.length, request.within_episode)
+                if self._windows
+                else Shape.of_transitions(request.frame_stack)
             )
+            where = f"On {len(measures)} of its {len(self._group.shards)} shards, the {table}"
+            steps, longest = sum(m.steps for m in measures), max(m.longest for m in measures) or None
+            raise _Short(no_window_message(where, shape, steps, longest, settings.capacity), len(measures))
         if settings.limiter and not draw.evaluation:
             known = self._group.last_measures[draw.table].values()
             limiter, inserted = planning.whole_limiter(settings.limiter, known)
             if steps := limiter.shortfall(inserted, cost):
                 raise _Short(f"The rate limit of {table} needs {steps} more steps to be written.", steps)
-        if distinct and draw.batch_size > available:
-            raise InvalidRequest(
-                f"{draw.batch_size} transitions cannot be drawn without replacement from the {table}, "
-                f"which has {available}. Ask for fewer, or pass replace=True."
-            )
 
 
 def _common_settings(by_shard: dict[Shard, pb.Measures]) -> TableSettings:

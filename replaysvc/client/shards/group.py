@@ -1,15 +1,20 @@
 """The shards of a store as one process sees them: asks them all, and keeps their tables alike."""
 
+import contextlib
 import json
 import time
 from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any
 
-from replaysvc.client.background import on_own_thread
+from replaysvc import wire
+from replaysvc.client.background import in_background
+from replaysvc.client.interrupts import pause
 from replaysvc.client.remote import RemoteTransport
 from replaysvc.client.shards.shard import Shard
+from replaysvc.client.transport import Unsupported
 from replaysvc.errors import SchemaError, SettingsError, TableNotFound, Unavailable, quoted
+from replaysvc.schema import Schema
 from replaysvc.v1 import replay_pb2 as pb
 
 Infos = dict[Shard, pb.TableInfo]
@@ -19,7 +24,7 @@ class Group:
     def __init__(self, remotes: Sequence[RemoteTransport], timeout: float) -> None:
         self.shards = [Shard(remote) for remote in remotes]
         self.timeout = timeout
-        self.owners: dict[int, Shard] = {}  # by the id that a shard gave its part of a table
+        self.last_holders: dict[int, Shard] = {}  # where each table id was last seen
         # By table and shard, so that the rate limit remembers a shard that is down.
         self.last_measures: dict[str, dict[Shard, pb.Measures]] = {}
 
@@ -38,11 +43,11 @@ class Group:
             except Unavailable:
                 if time.monotonic() >= deadline:
                     raise
-            time.sleep(0.1)
+            pause(0.1)
 
     def _ask_once(self, method: str, request: Any, shards: list[Shard]) -> dict[Shard, Any]:
         replies, misses = {}, []
-        asked = {shard: on_own_thread(partial(shard.ask, method, request)) for shard in shards}
+        asked = {shard: in_background(partial(shard.ask, method, request)) for shard in shards}
         for shard, answer in asked.items():
             try:
                 replies[shard] = answer.result()
@@ -50,45 +55,84 @@ class Group:
                 misses.append(error)
         if not replies:
             raise next((error for error in misses if isinstance(error, TableNotFound)), misses[0])
-        for shard, reply in replies.items():
-            if isinstance(reply, pb.TableInfo):
-                self.note(shard, reply)
+        self.note({shard: reply for shard, reply in replies.items() if isinstance(reply, pb.TableInfo)})
         return replies
 
-    def note(self, shard: Shard, info: pb.TableInfo) -> None:
-        owner = self.owners.setdefault(info.table_id, shard)
-        if owner is not shard:
-            raise SettingsError(
-                f"{owner.name} and {shard.name} are the same server, or hold copies of one table. "
-                "List each shard once."
-            )
+    def note(self, infos: Infos) -> None:
+        """Only ids that were seen together can clash, since restarted shards may swap addresses."""
+        holders: dict[int, Shard] = {}
+        for shard, info in infos.items():
+            if (holder := holders.setdefault(info.table_id, shard)) is not shard:
+                raise SettingsError(
+                    f"{holder.name} and {shard.name} are the same server, or hold copies of one table. "
+                    "List each shard once."
+                )
+        self.last_holders |= holders
 
     def describe(self, table: str, timeout: float | None = None) -> Infos:
         return self.ask("DescribeTable", pb.TableRequest(table=table), timeout=timeout)
 
-    def require_all(self) -> None:
-        """For changes that a shard would never catch up on."""
-        for shard in self.shards:
-            self.ask("ListTables", pb.Empty(), [shard])
+    def holder(self, table: str, table_id: int) -> Shard | None:
+        """The shard whose part of a table has this id now, or None if that part is gone.
 
-    def spread(self, infos: Infos) -> Infos:
-        """Give every shard that is up the table, its fields and its share of the capacity."""
+        It is looked up anew for each connection, since restarted shards may swap addresses.
+        """
+        for _ in range(2):
+            with contextlib.suppress(TableNotFound):
+                for shard, info in self.describe(table, timeout=0).items():
+                    if info.table_id == table_id:
+                        return shard
+            if down := [shard for shard in self.shards if not shard.check()]:
+                raise Unavailable(f"The shard {down[0].name} is down.")
+        return None
+
+    def check_writable(self, table: str, shards: Iterable[Shard]) -> None:
+        """Before a change to several shards, so that one which would refuse it leaves all as they are."""
+        for shard in shards:
+            with contextlib.suppress(Unsupported):  # a server of release 0.1 is up, and cannot tell more
+                self.ask("CheckWritable", pb.TableRequest(table=table), [shard])
+
+    def spread(self, infos: Infos, *, share: bool = True) -> Infos:
+        """Give every shard that is up the table and its fields, and with `share` its part of the capacity.
+
+        Lowering a share evicts steps, so that comes last, when nothing is left that could be refused.
+        """
         model, count = reference(infos), len(self.shards)
-        if json.loads(model.settings)["selector"]["kind"] == "fifo":
+        if wire.settings_from_wire(model).is_queue:
             raise queue_refusal()
-        for shard in self.live():
-            info = infos.get(shard)
-            if info is None or info.shards < count or (model.fields and not info.fields):
-                settings = (info or model).settings
-                request = pb.CreateTableRequest(
-                    table=model.table, settings=settings, fields=model.fields, shards=count
-                )
-                try:
-                    infos |= self._ask_once("CreateTable", request, [shard])
-                except Unavailable:
-                    continue  # a writer that opens a stream there makes up for it
-        reference(infos)
+        lacking = [s for s in self.live() if s not in infos or (model.fields and not infos[s].fields)]
+        unshared = [s for s, info in infos.items() if share and info.shards < count and s not in lacking]
+        for shard in lacking:
+            _check_layout(model, infos.get(shard, model), shard)
+        if len(changing := lacking + unshared) > 1:
+            for shard in changing:
+                with contextlib.suppress(Unavailable, Unsupported):
+                    self._ask_once("CheckWritable", pb.TableRequest(table=model.table), [shard])
+        for shard in changing:
+            request = pb.CreateTableRequest(
+                table=model.table,
+                settings=json.dumps(wire.settings_from_wire(infos.get(shard, model)).to_plain()),
+                fields=model.fields,
+                shards=count if share else 0,
+                model_id=model.table_id,
+            )
+            # A writer that opens a stream there makes up for a shard that is missed here.
+            with contextlib.suppress(Unavailable):
+                infos |= self._ask_once("CreateTable", request, [shard])
+            reference(infos)
         return infos
+
+
+def _check_layout(model: pb.TableInfo, own: pb.TableInfo, shard: Shard) -> None:
+    """A shard lays out the fields that it is given by what is mutable now."""
+    if model.fields:
+        schema = wire.schema_from_wire(model.fields)
+        if Schema.lay_out(schema.specs, wire.settings_from_wire(own).is_mutable).columns != schema.columns:
+            raise SchemaError(
+                f"The table {quoted(model.table)} had small fields made mutable, or immutable, after its "
+                f"first step, so {shard.name} would lay them out otherwise than the other shards. Nothing "
+                "was changed. Set mutable= back on the other shards, add this one, and then set it again."
+            )
 
 
 def reference(infos: Infos) -> pb.TableInfo:

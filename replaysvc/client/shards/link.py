@@ -1,18 +1,67 @@
 """Write-back across shards: each step's update goes to the shard that its id names."""
 
 import os
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from replaysvc import step_ids
+from replaysvc.client.interrupts import shield
 from replaysvc.client.link import Link
+from replaysvc.client.shards.group import Group
 from replaysvc.client.shards.shard import Shard
 from replaysvc.client.shards.transport import ShardedTransport
+from replaysvc.client.transport import Call, Reply, Transport
 from replaysvc.client.update import Update
 from replaysvc.client.updater import Updater
+from replaysvc.codec import Bytes
 from replaysvc.errors import Unavailable
+from replaysvc.schema import Array
+from replaysvc.v1 import replay_pb2 as pb
 
 _GLANCE_SECONDS = 0.25
+_NOBODY = 0  # in place of a table id that no shard has. Any shard skips and counts such updates
+
+
+class _UpdateCall(Call):
+    """Names the table's id in each request, so that no other shard at that address takes it."""
+
+    def __init__(self, call: Call, table_id: int) -> None:
+        self._call = call
+        self._table_id = table_id
+
+    def send(self, request: pb.UpdateRequest, payload: Sequence[Bytes] = ()) -> None:
+        request.table_id = self._table_id
+        self._call.send(request, payload)
+
+    def receive(self) -> Reply:
+        return self._call.receive()
+
+    def close(self) -> None:
+        self._call.close()
+
+
+class _Holder(Transport):
+    """Whichever shard has the table under one id, at whatever address."""
+
+    def __init__(self, group: Group, table: str, table_id: int) -> None:
+        super().__init__(group.timeout)
+        self.name = "its shard"
+        self._group = group
+        self._table = table
+        self._table_id = table_id
+
+    def _find(self) -> Shard | None:
+        return self._group.holder(self._table, self._table_id) if self._table_id != _NOBODY else None
+
+    def start(self, method: str) -> Call:
+        if shard := self._find():
+            return _UpdateCall(shard.start(method), self._table_id)
+        return _UpdateCall(next(iter(self._group.describe(self._table, timeout=0))).start(method), 0)
+
+    def ask(self, method: str, request: Any, timeout: float | None = None) -> Any:
+        return (self._find() or self._group.live()[0]).ask(method, request, timeout)
 
 
 class ShardedLink(Link):
@@ -20,31 +69,48 @@ class ShardedLink(Link):
 
     transport: ShardedTransport
 
-    def update(self, update: Update) -> None:
-        group = self.transport.group
-        tables = step_ids.unpack(update.ids)[0]
-        named = np.unique(tables)
-        if not group.owners.keys() >= set(named.tolist()):
-            self.describe()
-        for table in named:
-            # An id that no shard owns goes to any, which skips and counts it.
-            shard = group.owners.get(int(table)) or group.live()[0]
-            self._updater(shard).submit(update.pack(self.name, np.flatnonzero(tables == table)))
+    def _server_of(self, table_id: int) -> Transport:
+        return _Holder(self.transport.group, self.name, table_id)
 
-    def _own_updaters(self) -> list[tuple[Shard, Updater]]:
-        shards = self.transport.group.shards
-        return [(shard, updater) for shard in shards if (updater := self._updaters.get((os.getpid(), shard)))]
+    @shield
+    def update(self, update: Update) -> None:
+        tables = step_ids.unpack(update.ids)[0]
+        owners = self._owners(tables)
+        updaters = {owner: self._updater(owner) for owner in np.unique(owners).tolist()}
+        for updater in updaters.values():
+            updater.wait_for_room()
+        for owner, updater in updaters.items():
+            updater.submit(update.pack(self.name, np.flatnonzero(owners == np.uint64(owner))))
+
+    def _owners(self, tables: Array) -> Array:
+        """The table ids of some steps, with _NOBODY for those that no shard can have."""
+        group = self.transport.group
+        if group.last_holders.keys() >= set(np.unique(tables).tolist()):
+            return tables
+        group.describe(self.name)
+        if any(shard.down for shard in group.shards):  # it may have them
+            return tables
+        known = np.isin(tables, np.array(list(group.last_holders), np.uint64))
+        return np.where(known, tables, np.uint64(_NOBODY))
+
+    def _own_updaters(self) -> dict[int, Updater]:
+        return {
+            owner: updater for (pid, owner), updater in list(self._updaters.items()) if pid == os.getpid()
+        }
 
     def wait_for_updates(self, patience: float | None = None) -> None:
-        for shard, updater in self._own_updaters():
-            while not shard.down:
+        """Except for those whose shard is down, since it serves no sample either."""
+        group = self.transport.group
+        for owner, updater in self._own_updaters().items():
+            while (shard := group.last_holders.get(owner)) is None or not shard.down:
                 try:
                     updater.wait_until_applied(_GLANCE_SECONDS)
                     break
                 except Unavailable:
-                    if not shard.down:
-                        shard.check()
+                    if not all(shard.check() for shard in ([shard] if shard else group.shards)):
+                        break
 
+    @shield
     def flush(self, timeout: float) -> None:
-        for _, updater in self._own_updaters():
+        for updater in self._own_updaters().values():
             updater.flush(timeout)

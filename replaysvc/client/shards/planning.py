@@ -5,13 +5,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from replaysvc.errors import quoted
 from replaysvc.policies import SamplesPerInsert, Uniform, parts_of, share_of, side_shares
+from replaysvc.sampling.draw import count_possible, too_few_distinct
 from replaysvc.sampling.limiter import RateLimiter
 from replaysvc.schema import Array
 from replaysvc.settings import TableSettings
 from replaysvc.v1 import replay_pb2 as pb
-
-_NO_CHANCE = 1e-200
 
 
 class Assignment(NamedTuple):
@@ -64,12 +64,14 @@ def assign(
     if settings.reservoir and settings.reservoir.per_batch:
         odds.reshape(len(measures), 2, -1)[:, int(rng.random() >= sides[1])] = 0
     if distinct:
-        available = (counts * (np.array(sides) > 0)).sum(axis=1)
+        # A server of release 0.1 does not say which windows have a chance.
+        possible = np.array([list(m.possible) or np.repeat(list(m.counts), len(fractions)) for m in measures])
+        available = count_possible(possible, shares)
+        if rows > available.sum():
+            label = f"table {quoted(measures[0].info.table)}"
+            raise too_few_distinct(rows, label, int(counts.sum()), int(available.sum()))
         uniform = settings.selector == Uniform() and settings.reservoir is None
         shards = _distinct_shards(odds.sum(axis=1), available, rows, rng, uniform=uniform)
-        # A shard whose windows have no chance must still be able to fill what the others cannot.
-        idle = shares.sum(axis=1) == 0
-        shares[idle] = _NO_CHANCE * (np.repeat(counts, len(fractions), axis=1) > 0)[idle]
         return Assignment(shards, shares.argmax(axis=1)[shards], shares)
     running = odds.cumsum()
     chosen = (running / running[-1]).searchsorted(rng.random(rows - len(fresh)), side="right")

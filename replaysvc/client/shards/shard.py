@@ -1,5 +1,6 @@
 """One server among several, and whether it is up."""
 
+import contextlib
 import threading
 import time
 from collections.abc import Sequence
@@ -10,6 +11,7 @@ from replaysvc.client.sender import logger
 from replaysvc.client.transport import Call, Reply, Transport
 from replaysvc.codec import Bytes
 from replaysvc.errors import ReplayError, Unavailable
+from replaysvc.threads import start_thread
 from replaysvc.v1 import replay_pb2 as pb
 
 # Together they bound how long a frozen or cut-off shard holds a learner up.
@@ -113,8 +115,9 @@ class Shard(Transport):
 
     def _watch(self) -> None:
         if not self._watching:
-            self._watching = True
-            threading.Thread(target=self._run, name="replaysvc-shard-watch", daemon=True).start()
+            with contextlib.suppress(Unavailable):  # the next wait tries again
+                start_thread("shard-watch", self._run)
+                self._watching = True
 
     def _run(self) -> None:
         while True:

@@ -1,19 +1,23 @@
 """Makes several servers answer as one, so that tables, writers and batches need not know."""
 
+import contextlib
 import json
 import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from replaysvc.client.interrupts import pause
 from replaysvc.client.remote import RemoteTransport
 from replaysvc.client.shards import merging
 from replaysvc.client.shards.calls import GroupCall, parse_settings
 from replaysvc.client.shards.drawing import DrawCall
 from replaysvc.client.shards.group import Group, Infos, queue_refusal, reference
 from replaysvc.client.shards.writing import WriteCall
-from replaysvc.client.transport import Call, Reply, Transport
+from replaysvc.client.transport import Call, Reply, Transport, Unsupported
 from replaysvc.errors import InvalidRequest, TableNotFound, Unavailable, quoted
 from replaysvc.v1 import replay_pb2 as pb
+
+_RACES = 20
 
 
 class _ReadCall(GroupCall):
@@ -68,7 +72,7 @@ class ShardedTransport(Transport):
         if method == "ListStreams":
             return _list_streams(group, request)
         if method == "DeleteTable":
-            group.require_all()
+            return _delete(group, request.table)
         replies = group.ask(method, request, timeout=timeout).values()
         if method == "ListTables":
             return pb.TableNames(names=sorted({name for reply in replies for name in reply.names}))
@@ -78,8 +82,6 @@ class ShardedTransport(Transport):
             stats = merging.merge_stats([json.loads(reply.json) for reply in replies])
             down = [shard.name for shard in group.shards if shard.down]
             return pb.Stats(json=json.dumps(stats | {"shards": len(group.shards), "shards_down": down}))
-        if method == "DeleteTable":
-            return pb.Empty()
         raise InvalidRequest(f"{method} works on one server at a time. Connect to each shard in turn.")
 
     def close(self) -> None:
@@ -91,22 +93,53 @@ class ShardedTransport(Transport):
 def _create(group: Group, request: pb.CreateTableRequest) -> Infos:
     if parse_settings(request.settings).is_queue:
         raise queue_refusal()
+    for _ in range(_RACES - 1):
+        with contextlib.suppress(TableNotFound):  # it met the last shards of a table that is being deleted
+            return _create_once(group, request)
+        pause(0.05)
+    return _create_once(group, request)
+
+
+def _create_once(group: Group, request: pb.CreateTableRequest) -> Infos:
     try:
         existing = group.describe(request.table)
     except TableNotFound:
-        existing = {}
+        with contextlib.suppress(Unsupported):
+            group.ask("CheckWritable", pb.TableRequest(table=request.table))
+        return group.spread(group.ask("CreateTable", request))
     # Those that have the table go first, so that other settings are refused before anything is made.
-    infos = group.ask("CreateTable", request, existing or None)
-    return group.spread(infos)
+    request.model_id = reference(existing).table_id
+    try:
+        return group.spread(group.ask("CreateTable", request, existing))
+    finally:
+        request.model_id = 0
 
 
 def _configure(group: Group, request: pb.ConfigureTableRequest) -> Infos:
     if json.loads(request.settings).get("selector", {}).get("kind") == "fifo":
         raise queue_refusal()
-    group.require_all()
-    group.spread(group.describe(request.table))
+    group.check_writable(request.table, group.shards)
+    # The shares change together with the settings, so that a larger capacity keeps what they would evict.
+    group.spread(group.describe(request.table), share=False)
     request.shards = len(group.shards)
     return {shard: group.ask("ConfigureTable", request, [shard])[shard] for shard in group.shards}
+
+
+def _delete(group: Group, table: str) -> pb.Empty:
+    """Each shard learns the table's ids on the others, so that no writer spreads it back from those."""
+    group.check_writable(table, group.shards)
+    infos = group.describe(table)
+    # A client of release 0.1 spreads the table regardless, so look again.
+    for _ in range(_RACES):
+        request = pb.TableRequest(table=table, shard_ids=[info.table_id for info in infos.values()])
+        for shard in group.shards:
+            with contextlib.suppress(TableNotFound):
+                group.ask("DeleteTable", request, [shard])
+        try:
+            infos = group.describe(table)
+        except TableNotFound:
+            break
+    return pb.Empty()
 
 
 def _declare_fields(group: Group, request: pb.DeclareFieldsRequest) -> Infos:

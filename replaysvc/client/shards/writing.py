@@ -45,24 +45,21 @@ class WriteCall(GroupCall):
         """A stream stays where it began. A new one goes to its worker's shard, or the next that is up."""
         group, shards = self._group, self._group.shards
         if opening.table_id:
-            candidates = [group.owners[opening.table_id]]
-            if not candidates[0].check():
-                raise Unavailable(f"The shard {candidates[0].name}, which has this stream, is down.")
-        else:
-            worker = opening.worker
-            home = (zlib.crc32(worker.name.encode()) if worker.HasField("name") else worker.number) % len(
-                shards
+            if shard := group.holder(opening.table, opening.table_id):
+                return shard
+            raise TableNotFound(
+                f"No shard has the part of table {quoted(opening.table)} that held this stream."
             )
-            # An import resumes by its token, which only one shard knows.
-            candidates = [shards[home]] if opening.unlimited else shards[home:] + shards[:home]
-            deadline = time.monotonic() + min(_WAIT_FOR_HOME_SECONDS, group.timeout / 4)
-            while not shards[home].check() and time.monotonic() < deadline:
-                time.sleep(0.1)
+        worker = opening.worker
+        home = (zlib.crc32(worker.name.encode()) if worker.HasField("name") else worker.number) % len(shards)
+        # An import resumes by its token, which only one shard knows.
+        candidates = [shards[home]] if opening.unlimited else shards[home:] + shards[:home]
+        deadline = time.monotonic() + min(_WAIT_FOR_HOME_SECONDS, group.timeout / 4)
+        while not shards[home].check() and time.monotonic() < deadline:
+            time.sleep(0.1)
         infos = group.spread(group.describe(opening.table, timeout=0))
         for shard in candidates:
             if shard in infos:
-                if opening.table_id not in (0, infos[shard].table_id):
-                    raise TableNotFound(f"The table {quoted(opening.table)} was deleted on {shard.name}.")
                 return shard
         raise Unavailable(f"The shard {candidates[0].name} is down.")
 

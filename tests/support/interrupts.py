@@ -1,0 +1,68 @@
+"""Raises KeyboardInterrupt in a call: at each of its lines in turn, or from a real signal."""
+
+import contextlib
+import itertools
+import signal
+import sys
+import threading
+from pathlib import Path
+
+import pytest
+
+import replaysvc
+
+_PACKAGE = str(Path(replaysvc.__file__).parent)
+
+
+def interrupt_at(line, call):
+    """Interrupt `call` before the `line`th line that it runs in our package. Return whether it got there."""
+    lines = itertools.count()
+    reached = []
+
+    def trace(frame, event, argument):
+        if not frame.f_code.co_filename.startswith(_PACKAGE) or frame.f_code.co_name in (
+            "__del__",
+            "finalize",
+        ):
+            return None
+        if event == "line" and next(lines) == line:
+            reached.append(True)
+            raise KeyboardInterrupt
+        return trace
+
+    before = sys.gettrace()
+    sys.settrace(trace)
+    try:
+        with contextlib.suppress(KeyboardInterrupt):
+            call()
+    finally:
+        sys.settrace(before)
+    return bool(reached)
+
+
+def every_line():
+    """Yields a function like `interrupt_at` for one line after another, until a call has no more."""
+    for line in itertools.count():
+        outcomes = []
+        yield lambda call, line=line, outcomes=outcomes: outcomes.append(interrupt_at(line, call))
+        if not any(outcomes):
+            assert line > 3, "nothing was interrupted"
+            return
+
+
+@contextlib.contextmanager
+def ctrl_c_after(seconds):
+    """The block must still be running then."""
+
+    def press(*_):
+        raise KeyboardInterrupt
+
+    before = signal.signal(signal.SIGVTALRM, press)  # pytest-timeout has SIGALRM
+    timer = threading.Timer(seconds, signal.pthread_kill, (threading.get_ident(), signal.SIGVTALRM))
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            timer.start()
+            yield
+    finally:
+        timer.cancel()
+        signal.signal(signal.SIGVTALRM, before)
