@@ -13,8 +13,9 @@ OLDEST_PYTHON := 3.10
 OLDEST_PINS := protobuf==3.20.3 numpy==1.23.5 grpcio==1.54.3
 OLDEST_CLIENTS := grpcio-health-checking==1.48.2 grpcio-reflection==1.48.2  # or pip tries every later one
 NEWEST_PYTHON := 3.15
-SHORT_SET := $(addprefix tests/test_,$(addsuffix .py,config demo plain_client processes remote replay_buffer \
-	serve standard_services tables values without_posix write_back)) tests/web/test_metrics.py
+SHORT_SET := $(addprefix tests/,test_demo.py protocol/test_plain_client.py learners/test_replay_buffer.py \
+	$(patsubst %,client/test_%.py,interrupts processes remote tables values without_posix write_back) \
+	$(patsubst %,server/test_%.py,config serve standard_services) server/web/test_metrics.py)
 
 # ale-py gets its builds for a new Python late. Without it, the demo plays a game of its own.
 ADD_ATARI := -m pip install --quiet --only-binary ale-py --editable '.[atari]' || echo "Carrying on without Atari."

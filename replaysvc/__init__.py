@@ -1,12 +1,14 @@
-"""An experience replay service for reinforcement learning that keeps its steps on disk."""
+"""An experience replay service for reinforcement learning that keeps its steps on disk.
 
-from replaysvc.batch import Batch
-from replaysvc.client.batches import Batches
+Start with `connect` for a server or `open` for a directory, or with `ReplayBuffer` for transitions.
+"""
+
+from replaysvc.client.read.batch import Batch
+from replaysvc.client.read.batches import Batches
 from replaysvc.client.store import Store, connect, open
 from replaysvc.client.table import StreamInfo, Table
-from replaysvc.client.writer import Writer
-from replaysvc.credentials import TLS
-from replaysvc.errors import (
+from replaysvc.client.write.writer import Writer
+from replaysvc.core.errors import (
     AccessDenied,
     Closed,
     InvalidRequest,
@@ -20,21 +22,37 @@ from replaysvc.errors import (
     Unavailable,
     WriteTimeout,
 )
-from replaysvc.policies import Fifo, Mixture, Prioritized, Recency, Reservoir, SamplesPerInsert, Uniform
-from replaysvc.replay_buffer import ReplayBuffer
-from replaysvc.returns import gae
-from replaysvc.rollout import Rollout, RolloutBuffer
-from replaysvc.transitions import Transitions
+from replaysvc.core.moved import forward_old_modules
+from replaysvc.core.paths import FilePath
+from replaysvc.core.policies import (
+    Fifo,
+    Mixture,
+    Prioritized,
+    Recency,
+    Reservoir,
+    SamplesPerInsert,
+    Selector,
+    Uniform,
+)
+from replaysvc.core.schema import Array, Spec
+from replaysvc.core.settings import Settings
+from replaysvc.learners.replay_buffer import ReplayBuffer
+from replaysvc.learners.returns import gae
+from replaysvc.learners.rollout import Rollout, RolloutBuffer
+from replaysvc.learners.transitions import Transitions
+from replaysvc.protocol.credentials import TLS
 
 __version__ = "0.1.0"
 
 __all__ = [
     "TLS",
     "AccessDenied",
+    "Array",
     "Batch",
     "Batches",
     "Closed",
     "Fifo",
+    "FilePath",
     "InvalidRequest",
     "Mixture",
     "NotEnoughData",
@@ -47,7 +65,10 @@ __all__ = [
     "RolloutBuffer",
     "SamplesPerInsert",
     "SchemaError",
+    "Selector",
+    "Settings",
     "SettingsError",
+    "Spec",
     "StorageError",
     "StorageFull",
     "Store",
@@ -63,3 +84,5 @@ __all__ = [
     "gae",
     "open",
 ]
+
+forward_old_modules()

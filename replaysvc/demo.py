@@ -18,10 +18,12 @@ from typing import Any
 import numpy as np
 
 import replaysvc
-from replaysvc import limits
-from replaysvc.errors import quoted, suggestion
+from replaysvc.core import limits
+from replaysvc.core.errors import quoted, suggestion
+from replaysvc.core.units import format_size
 from replaysvc.server.access import is_loopback, split_address
-from replaysvc.units import format_size
+
+__all__ = ["play_atari"]
 
 _ACTORS = 2
 _ACTION_REPEAT = 4
@@ -43,7 +45,18 @@ def _find_rom(game: str) -> str:
 
 
 def play_atari(game: str, seed: int) -> Iterator[dict[str, Any]]:
-    """Endless steps of random play, with 64x64 frames."""
+    """Play an Atari game at random, for examples and trials.
+
+    Args:
+        game: The name of one of ale-py's games, such as "pong".
+        seed: For the emulator and the actions.
+
+    Returns:
+        Endless steps for `Writer.add`, with a 64 x 64 `image`, `action`, `reward` and the episode flags.
+
+    Raises:
+        ReplayError: ale-py is not installed, or has no such game.
+    """
     rom = _find_rom(game)
     from ale_py import ALEInterface, LoggerMode
 

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from typing_extensions import Self
 
-from replaysvc import limits
 from replaysvc.client.table import Table
 from replaysvc.client.values import as_array
-from replaysvc.errors import InvalidRequest, quoted
-from replaysvc.nested import map_leaves
-from replaysvc.replay_buffer import ReplayBuffer
+from replaysvc.core import limits
+from replaysvc.core.errors import InvalidRequest, quoted
+from replaysvc.core.nested import map_leaves
+from replaysvc.learners.replay_buffer import ReplayBuffer
 
 try:
     from gymnasium import spaces
@@ -28,16 +28,33 @@ __all__ = ["Collector", "Episode"]
 
 
 class Episode(NamedTuple):
+    """An episode that has ended.
+
+    Attributes:
+        env: The number of its environment.
+        length: Its transitions.
+        total_reward: The sum of its rewards, not discounted.
+    """
+
     env: int
     length: int
     total_reward: float
 
 
 class Collector:
-    """Steps a single or vector environment, with one stream for each environment.
+    """Steps a single or vector environment into a buffer, with one stream for each environment.
 
-    `target` is a `ReplayBuffer`, or a table, on which it opens one for `worker`. It resets the
-    environment with `seed` at its first step, and later calls of `collect` carry on from there.
+    Args:
+        env: A Gymnasium environment, or a vector of them in any autoreset mode.
+        target: A `ReplayBuffer`, or a `Table` on which it opens one.
+        worker: With a table, the label of its streams.
+        seed: For the reset at its first step.
+
+    Attributes:
+        buffer: The `ReplayBuffer` that it fills.
+
+    Raises:
+        InvalidRequest: `target` is something else, or the autoreset mode is unknown.
     """
 
     def __init__(
@@ -58,7 +75,19 @@ class Collector:
         self._rewards = np.zeros(self._count)
 
     def collect(self, policy: Callable[[Any], Any] | None, steps: int) -> list[Episode]:
-        """Step `steps` times by `policy(obs)`, or at random for None, and return the episodes that ended."""
+        """Play on from where the last call stopped.
+
+        Args:
+            policy: Gives the action, or the batch of them, for an observation. None plays at random.
+            steps: How often to call the environment's `step`.
+
+        Returns:
+            An `Episode` for each that ended.
+
+        Raises:
+            SchemaError: A value does not fit the table's fields. After any error, the next call resets.
+            InvalidRequest: `steps` is out of range, or the environment gave no final observation.
+        """
         episodes: list[Episode] = []
         for _ in range(limits.check_int("steps", steps, 0, limits.CAPACITY)):
             if self._obs is None:

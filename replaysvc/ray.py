@@ -2,22 +2,30 @@
 
 import contextlib
 import logging
+import math
 import os
 import secrets
 import socket
-import time
 import warnings
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from replaysvc import limits
 from replaysvc.client.store import Store, connect
-from replaysvc.credentials import FilePath, check_token
-from replaysvc.errors import InvalidRequest, ReplayError, SettingsError, StorageError, Unavailable, quoted
-from replaysvc.paths import as_path
-from replaysvc.units import parse_size
+from replaysvc.core import limits
+from replaysvc.core.errors import (
+    InvalidRequest,
+    ReplayError,
+    SettingsError,
+    StorageError,
+    Unavailable,
+    quoted,
+)
+from replaysvc.core.paths import FilePath, as_path
+from replaysvc.core.retry import Deadline, retry
+from replaysvc.core.units import parse_size
+from replaysvc.protocol.credentials import check_token
 
 try:
     import ray
@@ -45,10 +53,26 @@ def start(
     cache_size: int | str = "256MiB",
     timeout: float | None = 10.0,
 ) -> Store:
-    """Start shards on a Ray cluster, and return their store once all have recovered their data.
+    """Start shards on a Ray cluster. They run until `stop(store)`, or until this Ray job ends.
 
-    Each shard keeps a folder under `data` on its node. Those that exist start where they are, and new
-    ones go to the nodes with the fewest. They run until `stop(store)`, or until this Ray job ends.
+    Args:
+        data: Each shard keeps a folder under this path on its node. Those that exist start where they are.
+        shards: How many. New ones go to the nodes with the fewest. None is those that exist, or else one for
+            each node.
+        nodes: The addresses of the nodes to use. None is all that are alive.
+        port: That of each node's first shard, with the others following. None picks free ones.
+        token: The shards' bearer token. The default is the variable REPLAYSVC_TOKEN, or else a random one.
+        cache_size: That of each shard, as for `replaysvc.open`.
+        timeout: That of the store, as for `replaysvc.connect`.
+
+    Returns:
+        Their `Store`, once all have recovered their data.
+
+    Raises:
+        InvalidRequest: Ray is not initialised, or an argument is out of range.
+        SettingsError: `shards` would leave data out, or a port is taken.
+        StorageError: A folder is locked or cannot be read.
+        Unavailable: Ray could not start a shard.
     """
     root = as_path(data).absolute()  # here, since a Ray worker has another working directory
     if shards is not None:
@@ -85,7 +109,14 @@ def start(
 
 
 def stop(store: Store) -> None:
-    """Close a store that `start` returned, and stop its shards. Their data stays."""
+    """Close a store, and stop its shards. Their data stays.
+
+    Args:
+        store: What `start` returned in this process.
+
+    Raises:
+        InvalidRequest: It is another store, or is stopped already.
+    """
     if store not in _actors:
         raise InvalidRequest(
             f"{quoted(store)} is stopped already, or did not come from start() in this process."
@@ -187,12 +218,14 @@ class _Shard:
             warnings.simplefilter("ignore")  # Ray warns of its own use of an old name
             restarted = ray.get_runtime_context().was_current_actor_reconstructed
         # Ray gives up on an actor whose `__init__` raises, and the port or the lock may be held for a moment.
-        while restarted and self._server is None:
-            try:
-                self.start()
-            except ReplayError as error:
-                logger.warning("The shard at %s will try again to restart: %s", address, error)
-                time.sleep(2)
+        if restarted:
+            warning = "The shard at %s will keep trying to restart: %s"
+            retry(
+                self.start,
+                Deadline(math.inf),
+                ReplayError,
+                lambda error: logger.warning(warning, address, error),
+            )
 
     def start(self) -> None:
         from replaysvc.server.serve import Server

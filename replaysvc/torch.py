@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from replaysvc import limits
-from replaysvc.batch import Batch
+from replaysvc.client.read.batch import Batch
 from replaysvc.client.table import Table
-from replaysvc.errors import InvalidRequest, quoted
-from replaysvc.replay_buffer import ReplayBuffer
-from replaysvc.transitions import Transitions
+from replaysvc.core import limits
+from replaysvc.core.errors import InvalidRequest, quoted
+from replaysvc.learners.replay_buffer import ReplayBuffer
+from replaysvc.learners.transitions import Transitions
 
 try:
     from torch import distributed as _distributed
@@ -24,11 +24,17 @@ __all__ = ["ReplayDataset"]
 
 
 class ReplayDataset(_data.IterableDataset):  # type: ignore[misc]
-    """Yields whole batches of tensors, so give its DataLoader `batch_size=None`.
+    """An endless dataset of whole batches of tensors, so give its DataLoader `batch_size=None`.
 
-    The other arguments go to `Table.batches`, or to `ReplayBuffer.sample`. Workers need a table
-    from `connect`. A `seed` gives each worker of each DDP rank a series of its own, which every new
-    iterator repeats.
+    Args:
+        source: A `Table` or a `ReplayBuffer`. DataLoader workers need one from `connect`.
+        arguments: For `Table.batches` or `ReplayBuffer.sample`, starting with the batch size.
+        seed: Gives each worker of each DDP rank a series of its own, which every new iterator repeats. None
+            is random.
+        options: Likewise for that call, by name.
+
+    Raises:
+        InvalidRequest: `source` is something else, or `seed` is out of range.
     """
 
     def __init__(

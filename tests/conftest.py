@@ -1,12 +1,24 @@
+import os
+
+os.environ["REPLAYSVC_CHECK_LOCKS"] = "1"  # before the package is imported
+
 import pytest
 from hypothesis import HealthCheck, settings
 
 import replaysvc
+from replaysvc.core import locks
 from tests.support.server import ServerProcess
 
 # Seeded and untimed, so that a property test gives the same verdict on every run.
 settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def locks_are_held():
+    yield
+    found, locks.violations[:] = locks.violations[:], []
+    assert found == []
 
 
 @pytest.fixture

@@ -12,7 +12,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from packaging.requirements import Requirement
 
 import replaysvc
-from replaysvc import machine
+from replaysvc.core import machine
 from replaysvc.server.access import Access
 from replaysvc.server.config import tomllib
 from replaysvc.server.serve import Server, ServerOptions

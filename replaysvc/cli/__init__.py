@@ -8,7 +8,7 @@ from typing import NoReturn
 
 from replaysvc import __version__
 from replaysvc.cli import demo, export, import_, serve, stats, verify
-from replaysvc.errors import ReplayError
+from replaysvc.core.errors import ReplayError
 
 _COMMANDS = {
     "serve": serve,

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from replaysvc.client.store import Store, connect
-from replaysvc.credentials import TLS, check_token
-from replaysvc.errors import ReplayError, SettingsError, quoted
+from replaysvc.core.errors import ReplayError, SettingsError, quoted
+from replaysvc.protocol.credentials import TLS, check_token
 
 
 def require_posix(what: str) -> None:

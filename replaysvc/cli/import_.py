@@ -5,7 +5,7 @@ import sys
 
 from replaysvc.cli.flags import add_client_flags
 from replaysvc.cli.transfers import PLACE, conclude, reach_with_flags
-from replaysvc.errors import quoted
+from replaysvc.core.errors import quoted
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

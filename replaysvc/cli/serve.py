@@ -4,11 +4,11 @@ import argparse
 import contextlib
 import logging
 
-from replaysvc import machine
 from replaysvc.cli.flags import add_flag, add_token_flag, read_token, require_posix, switch
-from replaysvc.credentials import TLS
-from replaysvc.errors import SettingsError, quoted, suggestion
-from replaysvc.units import parse_size
+from replaysvc.core import machine
+from replaysvc.core.errors import SettingsError, quoted, suggestion
+from replaysvc.core.units import parse_size
+from replaysvc.protocol.credentials import TLS
 
 _LEVELS = ("debug", "info", "warning", "error")
 

@@ -6,8 +6,8 @@ import json
 from typing import Any
 
 from replaysvc.cli.flags import add_client_flags, connect_with_flags
-from replaysvc.errors import TableNotFound
-from replaysvc.units import format_size
+from replaysvc.core.errors import TableNotFound
+from replaysvc.core.units import format_size
 
 _COUNTS = ("steps", "capacity", "streams", "writers", "chunks", "inserted", "sampled")
 

@@ -3,7 +3,7 @@
 import argparse
 
 from replaysvc.cli.flags import require_posix
-from replaysvc.errors import quoted
+from replaysvc.core.errors import quoted
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -20,8 +20,8 @@ def run(arguments: argparse.Namespace) -> int:
         print(f"table {quoted(report.name)}: {report.steps:,} steps in {report.chunks:,} whole chunks")
         for problem in report.problems:
             print(f"  DAMAGED in {report.path}: {problem}")
-        if report.set_aside_earlier:
-            print(f"  Set aside earlier, in {report.path}/damaged: {report.set_aside_earlier}")
+        if report.quarantined_earlier:
+            print(f"  Set aside earlier, in {report.path}/damaged: {report.quarantined_earlier}")
     if not reports:
         print(f"{arguments.directory} holds no tables, so nothing was checked.")
         return 0

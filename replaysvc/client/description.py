@@ -2,10 +2,10 @@
 
 from collections.abc import Collection
 
-from replaysvc import wire
-from replaysvc.errors import SchemaError, quoted, warn
-from replaysvc.schema import Schema
-from replaysvc.settings import TableSettings
+from replaysvc.core.errors import SchemaError, quoted, warn
+from replaysvc.core.schema import Schema
+from replaysvc.core.settings import TableSettings
+from replaysvc.protocol import wire
 from replaysvc.v1 import replay_pb2 as pb
 
 

@@ -7,7 +7,6 @@ deadline: data gets EXIT_SECONDS from the first moment at which the program bega
 import atexit
 import math
 import multiprocessing.util
-import os
 import sys
 import threading
 import time
@@ -15,18 +14,19 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
-from replaysvc.client.interrupts import shielded
-from replaysvc.client.sender import Sender
-from replaysvc.client.transport import Transport
-from replaysvc.errors import ReplayError, WriteTimeout, warn
-from replaysvc.threads import on_own_thread
+from replaysvc.client.transport.base import Transport
+from replaysvc.client.write.sender import Sender
+from replaysvc.core.errors import ReplayError, WriteTimeout, warn
+from replaysvc.core.interrupts import shielded
+from replaysvc.core.process import Owner, PerProcess
+from replaysvc.core.threads import on_own_thread
 
 EXIT_SECONDS = 10
 _DEPARTURE_SECONDS = 60  # a program that is still running after this long was not leaving after all
 
 
 class Background(Protocol):
-    pid: int
+    """Work that goes on behind a caller's back."""
 
     def finish(self, timeout: float) -> None: ...
 
@@ -36,34 +36,29 @@ class Background(Protocol):
     def stopped(self) -> bool: ...
 
 
-# A running thread keeps its object alive, so this forgets only those that are done.
-_running: weakref.WeakKeyDictionary[Background, Transport] = weakref.WeakKeyDictionary()
-_own_directories: set[Transport] = set()
-_hooked: set[int] = set()
+class _Unfinished:
+    """What one process must finish before it ends."""
+
+    def __init__(self) -> None:
+        # A running thread keeps its object alive, so this forgets only those that are done.
+        self.running: weakref.WeakKeyDictionary[Background, Transport] = weakref.WeakKeyDictionary()
+        self.directories: set[Transport] = set()
+        atexit.register(_at_exit)
+        # A child of multiprocessing leaves through os._exit, and runs only this kind of hook.
+        multiprocessing.util.Finalize(None, _after_other_threads, exitpriority=0)
+
+
+_unfinished = PerProcess(_Unfinished)
 # The recent moments at which the program began to leave, each with its deadline, oldest first.
 _departures: list[tuple[float, float]] = []
 
 
-def is_ours(work: Background) -> bool:
-    return work.pid == os.getpid()
-
-
 def track(transport: Transport, work: Background) -> None:
-    _hook_exit()
-    _running[work] = transport
+    _unfinished.get().running[work] = transport
 
 
 def close_at_exit(transport: Transport) -> None:
-    _hook_exit()
-    _own_directories.add(transport)
-
-
-def _hook_exit() -> None:
-    if os.getpid() not in _hooked:
-        _hooked.add(os.getpid())
-        atexit.register(_at_exit)
-        # A child of multiprocessing leaves through os._exit, and runs only this kind of hook.
-        multiprocessing.util.Finalize(None, _after_other_threads, exitpriority=0)
+    _unfinished.get().directories.add(transport)
 
 
 def _after_other_threads() -> None:
@@ -87,8 +82,10 @@ def _join_then_exit() -> None:
 
 def tracked(transport: Transport | None) -> list[Background]:
     """This process's unfinished work on one store, or on all."""
-    alive = filter(None, (reference() for reference in _running.keyrefs()))
-    return [work for work in alive if is_ours(work) and transport in (None, _running[work])]
+    if (own := _unfinished.peek()) is None:
+        return []
+    alive = filter(None, (reference() for reference in own.running.keyrefs()))
+    return [work for work in alive if transport in (None, own.running[work])]
 
 
 def after_interrupt() -> bool:
@@ -142,7 +139,7 @@ class _CleanUp:
         return max(0.0, deadline - time.monotonic())
 
     def finish(self, works: Sequence[Background], timeout: float = math.inf) -> None:
-        for work in filter(is_ours, works):
+        for work in works:
             while not work.stopped:
                 try:
                     work.finish(min(timeout, self.seconds_left(work)))
@@ -171,20 +168,25 @@ class _CleanUp:
         try:
             self.stop_all(transport)
         finally:
-            _own_directories.discard(transport)
+            if own := _unfinished.peek():
+                own.directories.discard(transport)
             transport.close()
 
 
-def finish_or_warn(works: Sequence[Background], timeout: float = math.inf) -> None:
+def _own(works: Sequence[Sender]) -> list[Sender]:
+    return [work for work in works if work.owner.is_this_process]
+
+
+def finish_or_warn(works: Sequence[Sender], timeout: float = math.inf) -> None:
     """Those that do not finish in time carry on in the background."""
-    _CleanUp().run(lambda clean_up: clean_up.finish(works, timeout))
+    _CleanUp().run(lambda clean_up: clean_up.finish(_own(works), timeout))
 
 
-def finish_or_raise(works: Sequence[Background]) -> None:
+def finish_or_raise(works: Sequence[Sender]) -> None:
     """As the first step of closing: what fails here is not waited for again by the steps that follow."""
 
     def job(clean_up: _CleanUp) -> None:
-        for work in filter(is_ours, works):
+        for work in _own(works):
             work.finish(clean_up.seconds_left(work))
 
     _CleanUp(exiting=True).run(job)
@@ -204,10 +206,10 @@ def close(transport: Transport, then: Callable[[], object] = lambda: None) -> No
 
 def when_collected(owner: object, close: Callable[[], object]) -> "weakref.finalize[[], object]":
     """Call `close`, which closes a store, once `owner` is garbage. A forked child never does."""
-    pid = os.getpid()
+    process = Owner()
 
     def finalize() -> None:
-        if os.getpid() != pid:
+        if not process.is_this_process:
             return
         if on_own_thread():  # the collector ran on a thread that closing the store would wait for
             threading.Thread(target=close, daemon=False).start()
@@ -220,7 +222,7 @@ def when_collected(owner: object, close: Callable[[], object]) -> "weakref.final
 def _at_exit() -> None:
     def job(clean_up: _CleanUp) -> None:
         clean_up.stop_all(None)
-        for transport in list(_own_directories):
+        for transport in list(own.directories) if (own := _unfinished.peek()) else ():
             clean_up.close(transport)
 
     _CleanUp(exiting=True).run(job)

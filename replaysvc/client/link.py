@@ -1,26 +1,27 @@
 """One table on one server: the calls behind `Table`."""
 
 import json
-import os
 import time
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-from replaysvc.batch import Batch
 from replaysvc.client import lifetime
-from replaysvc.client.assembly import Layout, assemble
 from replaysvc.client.description import Description
-from replaysvc.client.interrupts import pause, shield
-from replaysvc.client.outbox import Outbox
-from replaysvc.client.query import WindowQuery
-from replaysvc.client.sender import logger
-from replaysvc.client.transport import Reply, Transport
-from replaysvc.client.update import Update
-from replaysvc.client.updater import Updater
+from replaysvc.client.read.assembly import Layout, assemble
+from replaysvc.client.read.batch import Batch
+from replaysvc.client.read.query import WindowQuery
+from replaysvc.client.transport.base import Reply, Transport
+from replaysvc.client.write.sender import logger
+from replaysvc.client.write.stream_sender import StreamSender
+from replaysvc.client.write.update import Update
+from replaysvc.client.write.updater import Updater
 from replaysvc.codec import Bytes
-from replaysvc.errors import NotEnoughData, SchemaError, TableNotFound, Unavailable, quoted
-from replaysvc.schema import Schema
+from replaysvc.core.errors import NotEnoughData, SchemaError, TableNotFound, Unavailable, quoted
+from replaysvc.core.interrupts import shield
+from replaysvc.core.process import PerProcess
+from replaysvc.core.retry import Backoff, Deadline
+from replaysvc.core.schema import Schema
 from replaysvc.v1 import replay_pb2 as pb
 
 T = TypeVar("T")
@@ -32,33 +33,37 @@ def keep_trying(attempt: Callable[[float], T], timeout: float, patience: float) 
 
     It gives up after `timeout`, or once the server has been out of reach for `patience`.
     """
-    deadline = time.monotonic() + timeout
-    lost_at, warned = None, False
+    deadline, backoff, warned = Deadline(timeout), Backoff(), False
+    lost_at = 0.0  # when the server went out of reach
     while True:
         try:
-            return attempt(min(max(0.0, deadline - time.monotonic()), POLL_SECONDS))
+            return attempt(min(deadline.left, POLL_SECONDS))
         except NotEnoughData:
-            lost_at = None
-            if time.monotonic() >= deadline:
+            backoff.count = 0
+            if deadline.passed:
                 raise
         except Unavailable as error:
-            now = time.monotonic()
             # The first failure may only be a kept call that outlived its server, so it is always retried.
-            if lost_at is not None and now >= min(deadline, lost_at + patience):
+            if not backoff.count:
+                lost_at = time.monotonic()
+            elif deadline.passed or time.monotonic() - lost_at >= patience:
                 raise
-            lost_at = lost_at or now
-            if now - lost_at > 1 and not warned:
+            if time.monotonic() - lost_at > 1 and not warned:
                 logger.warning("Waiting for the server: %s", error)
                 warned = True
-            pause(min(now - lost_at + 0.01, 0.25))
+            backoff.pause()
 
 
 class Link:
+    """It is thread-safe, and keeps only the table's latest description and this process's updaters."""
+
     def __init__(self, transport: Transport, name: str) -> None:
         self.transport = transport
         self.name = name
         self._description: Description | None = None
-        self._updaters: dict[tuple[int, int], Updater] = {}  # by process, and on shards by the table's id
+        self._updaters: PerProcess[dict[int, Updater]] = PerProcess(
+            dict
+        )  # on shards, by the table's id there
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.transport, self.name)
@@ -119,23 +124,21 @@ class Link:
     @shield
     def deliver_writes(self) -> int:
         """Wait until the table has what this store's writers have taken. Return the steps held back."""
-        outboxes = [w for w in lifetime.tracked(self.transport) if isinstance(w, Outbox) and not w.stopped]
         held_back = 0
-        for outbox in outboxes:
-            if outbox.table == self.name:
-                position = outbox.position
-                outbox.wait_until_accepted(self.transport.timeout)
-                held_back += max(0, outbox.unaccepted - (outbox.position - position))
+        for sender in lifetime.tracked(self.transport):
+            if isinstance(sender, StreamSender) and sender.table == self.name and not sender.stopped:
+                position = sender.outbox.position
+                sender.wait_until_accepted(self.transport.timeout)
+                held_back += max(0, position - sender.outbox.accepted)
         return held_back
 
     # Write-back
 
     def _updater(self, table_id: int = 0) -> Updater:
         self.transport.check_open()
-        key = os.getpid(), table_id
-        if (updater := self._updaters.get(key)) is None:
+        if (updater := self._updaters.get().get(table_id)) is None:
             fresh = Updater(self._server_of(table_id), self.name)
-            updater = self._updaters.setdefault(key, fresh)
+            updater = self._updaters.get().setdefault(table_id, fresh)
             if updater is fresh:
                 lifetime.track(self.transport, fresh)
                 weakref.finalize(self, fresh.retire).atexit = False
@@ -159,16 +162,15 @@ class Link:
         updater.submit(update.pack(self.name))
 
     def wait_for_updates(self, patience: float | None = None) -> None:
-        if updater := self._updaters.get((os.getpid(), 0)):
+        if updater := self._updaters.get().get(0):
             updater.wait_until_applied(self.transport.timeout if patience is None else patience)
 
     @shield
     def delete(self) -> None:
         """Its unflushed updates go with it, and nobody need be warned of them."""
         self.ask("DeleteTable")
-        for key in [key for key in list(self._updaters) if key[0] == os.getpid()]:
-            if updater := self._updaters.pop(key, None):
-                updater.stop()
+        for updater in (self._updaters.pop() or {}).values():
+            updater.stop()
 
     @shield
     def flush(self, timeout: float) -> None:

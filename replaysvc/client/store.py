@@ -10,21 +10,22 @@ from typing import Any
 
 from typing_extensions import Self
 
-from replaysvc import limits, wire
 from replaysvc.client import lifetime
 from replaysvc.client.description import warn_of_unused_mutable
-from replaysvc.client.interrupts import shielded
 from replaysvc.client.link import Link
 from replaysvc.client.table import Table
-from replaysvc.client.transport import Transport
+from replaysvc.client.transport.base import Transport
 from replaysvc.client.values import flatten
-from replaysvc.credentials import TLS, FilePath, check_token
-from replaysvc.errors import InvalidRequest, StorageError, quoted
-from replaysvc.paths import as_path
-from replaysvc.policies import Reservoir, SamplesPerInsert, Selector, Uniform
-from replaysvc.schema import check_specs
-from replaysvc.settings import TableSettings
-from replaysvc.units import parse_size
+from replaysvc.core import limits
+from replaysvc.core.errors import InvalidRequest, StorageError, quoted
+from replaysvc.core.interrupts import shielded
+from replaysvc.core.paths import FilePath, as_path
+from replaysvc.core.policies import Reservoir, SamplesPerInsert, Selector, Uniform
+from replaysvc.core.schema import check_specs
+from replaysvc.core.settings import TableSettings
+from replaysvc.core.units import parse_size
+from replaysvc.protocol import wire
+from replaysvc.protocol.credentials import TLS, check_token
 from replaysvc.v1 import replay_pb2 as pb
 
 _UNIFORM = Uniform()
@@ -32,7 +33,10 @@ _CACHE_SIZE = "256MiB"
 
 
 class Store:
-    """A set of tables. Get one from `connect` or `open`, and close it or use it in a `with` block."""
+    """A set of tables. Get one from `connect` or `open`, and close it or use it in a `with` block.
+
+    It is thread-safe. One from `connect` can be pickled, or inherited through a fork.
+    """
 
     def __init__(self, transport: Transport, link_type: type[Link] = Link) -> None:
         self._transport = transport
@@ -62,7 +66,31 @@ class Store:
         fields: Mapping[str, Any] | None = None,
         action_leads_to_row: bool | None = None,
     ) -> Table:
-        """Create a table, or return it if it exists with these settings. `capacity` counts steps."""
+        """Create a table, or return it if it exists with these settings. So every actor may call this.
+
+        Args:
+            name: Any text of up to 256 characters.
+            capacity: The most steps that it holds. The oldest leave first.
+            chunk_size: The most steps of one stream in a file.
+            online: Whether training batches start with the windows that have not been served yet.
+            selector: How windows are chosen: `Uniform`, `Prioritized`, `Recency`, `Mixture` or `Fifo`.
+            mutable: The fields that `Table.update` may rewrite. A name also covers those nested under it.
+            limiter: A `SamplesPerInsert`, which ties the learners' pace to the writers'.
+            reservoir: A `Reservoir`, which keeps a uniform sample of the whole past beside the newest steps.
+            max_bytes: Also evict to stay within this much disk: a number, or a size such as "50GiB".
+            fields: Each field's (dtype, shape). Without it, the first step fixes the fields.
+            action_leads_to_row: True if a row's `action` is the one that led to it, and False if it is the
+                one taken there. None leaves what an existing table has.
+
+        Returns:
+            The `Table`.
+
+        Raises:
+            SettingsError: A setting is invalid, or the table exists with other settings or fields.
+            SchemaError: `fields` is invalid.
+            StorageError: The disk refused.
+            Unavailable: The server did not answer within the `timeout` of `connect`.
+        """
         given: list[Any] = [capacity, chunk_size, online, selector, mutable, limiter, reservoir, max_bytes]
         settings = TableSettings(*given).with_changes({"action_leads_to_row": action_leads_to_row})
         specs = {} if fields is None else check_specs(flatten(fields))
@@ -76,19 +104,52 @@ class Store:
         return Table(link)
 
     def table(self, name: str) -> Table:
+        """Take an existing table as it is.
+
+        Args:
+            name: The name that it was created with.
+
+        Returns:
+            The `Table`.
+
+        Raises:
+            TableNotFound: There is none of that name.
+            Unavailable: The server did not answer within the `timeout` of `connect`.
+        """
         link = self._link(name)
         link.describe()
         return Table(link)
 
     def tables(self) -> list[str]:
+        """List the store's tables.
+
+        Returns:
+            Their names, sorted.
+
+        Raises:
+            Unavailable: The server did not answer within the `timeout` of `connect`.
+        """
         return list(shielded(partial(self._transport.ask, "ListTables", pb.Empty())).names)
 
     def delete_table(self, name: str) -> None:
-        """Delete a table and its files."""
+        """Delete a table and its files. Its writers and learners then raise `TableNotFound`.
+
+        Args:
+            name: The table's name.
+
+        Raises:
+            TableNotFound: There is none of that name.
+            StorageError: The disk refused, and the table is as it was.
+            Unavailable: The server did not answer within the `timeout` of `connect`.
+        """
         self._link(name).delete()
 
     def close(self) -> None:
-        """Flush and close its writers, waiting 10 seconds at most, and let go of everything."""
+        """Flush and close its writers and updates, and let go of the connection or the directory.
+
+        It waits 10 seconds at most, and gives a `RuntimeWarning` for what it could not flush. Later calls on
+        the store raise `Closed`.
+        """
         lifetime.close(self._transport)
 
     def __enter__(self) -> Self:
@@ -105,13 +166,23 @@ def connect(
     tls: TLS | FilePath | bool | None = None,
     timeout: float | None = 10.0,
 ) -> Store:
-    """The store of the server at `address`, or of the shards at a list of them. It connects on first use.
+    """Get the store of a server, or of several shards. The connection is made on first use.
 
-    `token` defaults to the variable REPLAYSVC_TOKEN. `tls` is True, the path of a CA file, or
-    a `TLS`. `timeout` is how long a call waits for a server that cannot be reached; writers
-    and `batches` keep trying regardless.
+    Args:
+        address: "HOST:PORT", or a list of them for shards.
+        token: The server's bearer token. The default is the variable REPLAYSVC_TOKEN.
+        tls: True to trust the system's roots, the path of a CA file, or a `TLS`. None is plain text.
+        timeout: The seconds that a call waits for a server that cannot be reached, or None for no limit.
+            Writers and `Table.batches` keep trying regardless.
+
+    Returns:
+        The `Store`.
+
+    Raises:
+        InvalidRequest: An address or the timeout is malformed.
+        SettingsError: The token or a TLS file cannot be used.
     """
-    from replaysvc.client.remote import RemoteTransport
+    from replaysvc.client.transport.remote import RemoteTransport
 
     addresses: list[Any] = list(address) if isinstance(address, list | tuple) else [address]
     if not addresses or len(set(map(str, addresses))) != len(addresses):
@@ -134,7 +205,21 @@ def connect(
 
 
 def open(directory: FilePath, *, cache_size: int | str = _CACHE_SIZE) -> Store:
-    """Open a data directory in this process, with no server. It is made if it does not exist."""
+    """Open a data directory in this process, with no server.
+
+    Args:
+        directory: It is made if it does not exist, and locked until the store is closed.
+        cache_size: The memory for unsealed chunks and decoded rows: a number of bytes, or a size such as
+            "1GiB".
+
+    Returns:
+        The `Store`. It belongs to this process.
+
+    Raises:
+        StorageError: The directory is in use, was written by a newer release, or cannot be opened.
+        InvalidRequest: `directory` is not a path.
+        SettingsError: `cache_size` is not a size.
+    """
     path, cache_bytes = str(as_path(directory)), parse_size("cache_size", cache_size)
     return shielded(partial(_open, path, cache_bytes), undo=Store.close)
 
@@ -161,11 +246,8 @@ def open_temporary(prefix: str) -> Store:
 
 
 def _open(path: str, cache_bytes: int, after_close: Callable[[], object] = lambda: None) -> Store:
-    from replaysvc.client.local import LocalTransport
-    from replaysvc.engine.store import Engine
+    from replaysvc.client.transport.local import open_directory  # only now, since it imports the engine
 
-    engine = Engine(path, cache_size=cache_bytes)
-    engine.recover()
-    transport = LocalTransport(engine, after_close)
+    transport = open_directory(path, cache_bytes, after_close)
     lifetime.close_at_exit(transport)
     return Store(transport)

@@ -8,24 +8,25 @@ from typing import Any
 
 import numpy as np
 
-from replaysvc import limits, wire
-from replaysvc.batch import Batch, make_batch
 from replaysvc.client import lifetime
-from replaysvc.client.assembly import Layout
-from replaysvc.client.batches import Batches
 from replaysvc.client.description import warn_of_unused_mutable
-from replaysvc.client.interrupts import shield, shielded
 from replaysvc.client.link import Link
-from replaysvc.client.pipeline import Pipeline
-from replaysvc.client.prefetch import Prefetcher
-from replaysvc.client.query import WindowQuery, check_selection, make_draw, numbered
-from replaysvc.client.update import Update
-from replaysvc.client.writer import Writer, check_worker
+from replaysvc.client.read.assembly import Layout
+from replaysvc.client.read.batch import Batch, make_batch
+from replaysvc.client.read.batches import Batches
+from replaysvc.client.read.pipeline import Pipeline
+from replaysvc.client.read.prefetch import Prefetcher
+from replaysvc.client.read.query import WindowQuery, check_selection, make_draw, numbered
+from replaysvc.client.write.update import Update
+from replaysvc.client.write.writer import Writer, check_worker
 from replaysvc.codec import Bytes
-from replaysvc.errors import quoted, warn
-from replaysvc.nested import KeyPath
-from replaysvc.schema import Schema, Spec
-from replaysvc.settings import Settings
+from replaysvc.core import limits
+from replaysvc.core.errors import quoted, warn
+from replaysvc.core.interrupts import shield, shielded
+from replaysvc.core.nested import KeyPath
+from replaysvc.core.schema import Schema, Spec
+from replaysvc.core.settings import Settings
+from replaysvc.protocol import wire
 from replaysvc.v1 import replay_pb2 as pb
 
 _TRANSITION_BATCHES_AHEAD = 4
@@ -33,23 +34,43 @@ _TRANSITION_BATCHES_AHEAD = 4
 
 @dataclass(frozen=True)
 class StreamInfo:
+    """One stream of a table, as `Table.streams` lists it.
+
+    Attributes:
+        id: What `Table.read` takes, and `Writer.stream` gives.
+        worker: The label that its writer was opened with.
+        ranges: The [start, stop) positions in the FIFO: one range, unless lost steps left gaps.
+        long_term: The [start, stop) of each of its splices in the reservoir.
+        open: Whether a writer is connected.
+    """
+
     id: int
     worker: int | str
-    ranges: tuple[tuple[int, int], ...]  # the [start, stop) in the FIFO: one, unless damage left gaps
-    long_term: tuple[tuple[int, int], ...]  # the splices in the reservoir
-    open: bool  # whether a writer is connected
+    ranges: tuple[tuple[int, int], ...]
+    long_term: tuple[tuple[int, int], ...]
+    open: bool
 
     @property
     def start(self) -> int:
+        """Its oldest position in the FIFO, or 0 if it has none there."""
         return self.ranges[0][0] if self.ranges else 0
 
     @property
     def stop(self) -> int:
+        """The position after its newest step in the FIFO, or 0 if it has none there."""
         return self.ranges[-1][1] if self.ranges else 0
 
 
 class Table:
-    """Streams of steps with the same fields. It is thread-safe, and from `connect` it can be pickled."""
+    """Streams of steps with the same fields. Get one from `Store.create_table` or `Store.table`.
+
+    `len(table)` is the number of steps in its FIFO. It is thread-safe, and one from `connect` can be pickled.
+    Any call may raise `TableNotFound` once the table is deleted, `Closed` once its store is, and
+    `Unavailable` if the server does not answer.
+
+    Attributes:
+        name: The name that it was created with.
+    """
 
     def __init__(self, link: Link) -> None:
         self._link = link
@@ -66,19 +87,25 @@ class Table:
 
     @property
     def settings(self) -> Settings:
-        """The arguments of `create_table` that are in force."""
+        """The arguments of `Store.create_table` that are in force now."""
         return self._link.describe().settings.shown()
 
     @property
     def fields(self) -> dict[str, Spec]:
-        """Each field's dtype and shape. Empty until the first step."""
+        """Each field's (dtype, shape). It is empty until the first step, unless they were declared."""
         description = self._link.describe()
         return dict(description.schema.specs) if description.has_fields else {}
 
     def configure(self, **changes: Any) -> None:
-        """Change settings, named as in `create_table`. A smaller capacity evicts at once.
+        """Change settings, durably. A smaller capacity evicts at once.
 
-        With no changes, it divides the capacity anew among this store's servers.
+        Args:
+            changes: Any arguments of `Store.create_table` but `name` and `fields`. With none, the capacity is
+                divided anew among this store's servers.
+
+        Raises:
+            SettingsError: A setting is unknown or invalid. Nothing was changed.
+            StorageError: The disk refused. Nothing was changed.
         """
         description = self._link.describe()
         settings = description.settings.with_changes(changes)
@@ -93,10 +120,27 @@ class Table:
         self._link.describe("ConfigureTable", request)
 
     def stats(self) -> dict[str, Any]:
+        """Report on the table.
+
+        Returns:
+            Figures by name, such as `steps`, `streams`, `inserted`, `sampled`, `disk_bytes`, `lost_steps` and
+                who is `waiting`. docs/client.md lists them all.
+        """
         return self._link.stats()
 
     def count_windows(self, length: int, *, within_episode: bool = False) -> int:
-        """The valid starts for windows of `length` steps, in the FIFO."""
+        """Count the windows that the FIFO can give.
+
+        Args:
+            length: The steps of each window.
+            within_episode: Whether to count only those that lie within one episode.
+
+        Returns:
+            The number of positions at which such a window starts.
+
+        Raises:
+            InvalidRequest: `length` is not a positive whole number.
+        """
         length = limits.check_int("length", length, 1, limits.CAPACITY)
         if within_episode:
             self._warn_unless_episodes_are_marked()
@@ -112,7 +156,11 @@ class Table:
             )
 
     def streams(self) -> list[StreamInfo]:
-        """The streams that have steps, oldest first."""
+        """List the streams that have steps.
+
+        Returns:
+            A `StreamInfo` for each, in the order in which they were opened.
+        """
         return [
             StreamInfo(
                 stream.id,
@@ -125,13 +173,38 @@ class Table:
         ]
 
     def writer(self, worker: int | np.integer[Any] | str = 0, *, timeout: float | None = None) -> Writer:
-        """Start a new stream. `timeout` bounds how long each of its calls may wait."""
+        """Start a new stream.
+
+        Args:
+            worker: An int or a str that labels the stream. Many streams may share one.
+            timeout: The seconds that each of the writer's calls may wait, or None for no limit.
+
+        Returns:
+            The `Writer`. Close it, or use it in a `with` block.
+
+        Raises:
+            InvalidRequest: `worker` or `timeout` is malformed, or the table has too many streams.
+        """
         return shielded(partial(Writer, self._link.transport, self.name, check_worker(worker), timeout))
 
     def read(
         self, stream: int | StreamInfo, start: int, stop: int, *, keys: Iterable[str] | None = None
     ) -> Batch:
-        """The steps [start, stop) of a stream, with time as the first axis. Sampling is not affected."""
+        """Read consecutive steps of one stream. Sampling is not affected.
+
+        Args:
+            stream: Its id, or its `StreamInfo`.
+            start: The first position.
+            stop: The position after the last.
+            keys: Only these fields, or those nested under them. None is all.
+
+        Returns:
+            A `Batch` whose arrays, and `step_ids`, have time as their first axis.
+
+        Raises:
+            InvalidRequest: The table does not hold all of those steps, or they are too many for one batch.
+            SchemaError: A key names no field.
+        """
         number = limits.check_int(
             "stream", stream.id if isinstance(stream, StreamInfo) else stream, 0, 2**63 - 1
         )
@@ -165,7 +238,31 @@ class Table:
         context_keys: Iterable[str] = (),
         beta: float | None = None,
     ) -> Batch:
-        """Draw `batch_size` windows of `consec * batch_length + context` steps. Waits for data."""
+        """Draw windows of `consec * batch_length + context` consecutive steps. It waits for data.
+
+        Args:
+            batch_size: The number of windows.
+            batch_length: The steps of each segment, without the context.
+            consec: The segments in each window.
+            context: The steps before the first segment. The rate limit does not count them.
+            mode: "train", or "eval" to leave the online queue, the priorities and the rate limit alone.
+            keys: Only these fields, or those nested under them. None is all.
+            seed: The same seed on the same contents gives the same result. None is random.
+            timeout: The seconds to wait for enough data, or None for no limit.
+            mark_first: In the output only, set `is_first` at each window's start, and `is_last` before every
+                `is_first`.
+            within_episode: Whether each window must lie within one episode.
+            context_keys: Fields to read for the first `context` steps only. The rest of them is zeros.
+            beta: Replaces the selector's exponent of the importance weights, to anneal it.
+
+        Returns:
+            A `Batch` with an array of shape (batch_size, window's length, ...) for each field.
+
+        Raises:
+            NotEnoughData: The timeout passed with too few windows, or under the rate limit.
+            InvalidRequest: An argument is out of range, or the batch is too large.
+            SchemaError: A key names no field.
+        """
         draw = make_draw(self.name, batch_size, mode, seed, beta)
         query = WindowQuery.checked(
             draw, batch_length, consec, context, keys, context_keys, mark_first, within_episode, timeout
@@ -191,7 +288,30 @@ class Table:
         context_keys: Iterable[str] = (),
         beta: float | None = None,
     ) -> Batches:
-        """Like `sample`, but endless, prefetched, and cut into segments of `context + batch_length` steps."""
+        """Like `sample`, but endless, drawn ahead, and resumed by itself after a server's restart.
+
+        Args:
+            batch_size: The number of windows.
+            batch_length: The steps of each segment, without the context.
+            consec: The segments in each window.
+            context: The steps before the first segment. The rate limit does not count them.
+            mode: "train", or "eval" to leave the online queue, the priorities and the rate limit alone.
+            keys: Only these fields, or those nested under them. None is all.
+            seed: The same seed on the same contents gives the same result. None is random.
+            timeout: The seconds to wait for enough data, or None for no limit.
+            mark_first: In the output only, set `is_first` at each window's start, and `is_last` before every
+                `is_first`.
+            within_episode: Whether each window must lie within one episode.
+            context_keys: Fields to read for the first `context` steps only. The rest of them is zeros.
+            beta: Replaces the selector's exponent of the importance weights, to anneal it.
+
+        Returns:
+            `Batches`, which yields each batch of windows as `consec` segments of `context + batch_length`
+                steps. Taking one raises what `sample` would.
+
+        Raises:
+            InvalidRequest: An argument is out of range.
+        """
         draw = make_draw(self.name, batch_size, mode, seed, beta)
         query = WindowQuery.checked(
             draw, batch_length, consec, context, keys, context_keys, mark_first, within_episode, timeout
@@ -205,21 +325,43 @@ class Table:
         return Batches(start, self._warn_unless_episodes_are_marked if within_episode else None)
 
     def update(self, step_ids: Any, values: Mapping[str, Any] | None = None, priorities: Any = None) -> None:
-        """Rewrite mutable fields, priorities or both. Inputs are copied, and sent in the background."""
+        """Rewrite mutable fields, priorities or both. The inputs are copied, and sent in the background.
+
+        Later samples through this store see the change, and `flush` makes it durable. Steps that have been
+        evicted are skipped.
+
+        Args:
+            step_ids: Those of a batch, or any slice of them: uint8 of shape (..., 20).
+            values: A new array for each mutable field, with the leading axes of `step_ids`.
+            priorities: One number of at least 0 for each step, or for each window.
+
+        Raises:
+            SchemaError: A value or priority does not fit, or a field is not mutable. Nothing was changed.
+            InvalidRequest: `step_ids` is malformed, or there is nothing to change.
+            StorageError: The disk is full or failing. Earlier updates are kept, and still being sent.
+        """
         update = Update(step_ids, values, priorities)
         if update.values:
             self._link.check_update(update)
         self._link.update(update)
 
     def flush(self, timeout: float | None = None) -> None:
-        """Return once every update so far is on stable storage."""
+        """Return once every update so far is on stable storage. Steps are flushed by their `Writer`.
+
+        Args:
+            timeout: The seconds to wait, or None for no limit.
+
+        Raises:
+            WriteTimeout: The timeout passed. The updates are kept, and still being sent.
+            StorageError: The disk is full or failing, or a crash of the server may have lost earlier updates.
+        """
         self._link.flush(limits.check_timeout(timeout))
 
     # For this package's adapters
 
-    def _import_writer(self, worker: int | str, token: bytes) -> Writer:
-        """A writer that the rate limit ignores. The same token resumes its stream, at `position`."""
-        return Writer(self._link.transport, self.name, check_worker(worker), None, token=token)
+    def _import_writer(self, worker: int | str, key: bytes) -> Writer:
+        """A writer that the rate limit ignores. The same key resumes its stream, at `position`."""
+        return Writer(self._link.transport, self.name, check_worker(worker), None, key=key)
 
     def _key_paths(self) -> Sequence[KeyPath]:
         return self._link.describe().settings.key_paths or ()

@@ -7,10 +7,19 @@ from typing import Any
 
 import numpy as np
 
-from replaysvc import limits
-from replaysvc.errors import SchemaError, quoted, suggestion
-from replaysvc.nested import KeyPath, name_of
-from replaysvc.schema import EPISODE_FLAGS, ITEM_BYTES, Array, Field, Schema, Spec, check_specs, numpy_dtype
+from replaysvc.core import limits
+from replaysvc.core.errors import SchemaError, quoted, suggestion
+from replaysvc.core.nested import KeyPath, name_of
+from replaysvc.core.schema import (
+    EPISODE_FLAGS,
+    ITEM_BYTES,
+    Array,
+    Field,
+    Schema,
+    Spec,
+    check_specs,
+    numpy_dtype,
+)
 
 _PYTHON_NUMBERS = (bool, int, float, complex)
 # Fields that hold real numbers, even where the first step's happen to be whole.

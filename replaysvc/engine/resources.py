@@ -2,13 +2,13 @@
 
 import threading
 
-from replaysvc.engine.contents import Contents
-from replaysvc.errors import StorageFull
+from replaysvc.core.errors import StorageFull
+from replaysvc.core.units import format_size
+from replaysvc.engine.table.chunks import Chunks
 from replaysvc.storage.directory import OpenFiles
 from replaysvc.storage.filesystem import FileSystem
 from replaysvc.storage.lock import DirectoryLock
 from replaysvc.storage.row_cache import RowCache
-from replaysvc.units import format_size
 
 _MIN_OPEN_BYTES = 4 << 20
 _MAX_RESERVE = 256 << 20
@@ -25,7 +25,7 @@ class Resources:
         self.fs = fs
         self.cache_size = cache_size
         self.open_files = OpenFiles(fs)
-        self.contents: tuple[Contents, ...] = ()  # of every table
+        self.chunks: tuple[Chunks, ...] = ()  # of every table
         self.lock: DirectoryLock | None = None
         self._reserve = reserve
         self._row_caches: dict[tuple[int, int], RowCache] = {}
@@ -38,7 +38,7 @@ class Resources:
 
     def open_share(self) -> int:
         """The bytes of unsealed chunks that each table being written may hold."""
-        busy = sum(1 for contents in self.contents if contents.open_bytes)
+        busy = sum(1 for chunks in self.chunks if chunks.open_bytes)
         return max(_MIN_OPEN_BYTES, self.cache_size // 2 // max(1, busy))
 
     def check_room(self, size: int) -> None:
@@ -51,7 +51,7 @@ class Resources:
         if not total:  # some network and FUSE file systems report no size
             return
         reserve = min(_MAX_RESERVE, total // 10) if self._reserve is None else self._reserve
-        reserve += sum(contents.open_bytes for contents in self.contents)
+        reserve += sum(chunks.open_bytes for chunks in self.chunks)
         if free - size < reserve:
             raise StorageFull(
                 f"The disk is full: {format_size(free)} is free, and {format_size(reserve)} is kept in "

@@ -7,24 +7,24 @@ from typing import Any
 
 import numpy as np
 
-from replaysvc import limits, wire
 from replaysvc.codec import Bytes
-from replaysvc.engine import imports
-from replaysvc.engine.backup import Backup
-from replaysvc.engine.ingest import StreamWriter
-from replaysvc.engine.measure import measure
-from replaysvc.engine.messages import describe, stream_state
-from replaysvc.engine.picking import DrawRequest, Picked, Plan
-from replaysvc.engine.restore import Restore
-from replaysvc.engine.stats import list_streams, table_stats
+from replaysvc.core import limits
+from replaysvc.core.errors import InvalidRequest, ReplayError, TableNotFound, Unavailable, quoted
+from replaysvc.core.settings import TableSettings, parse_json
+from replaysvc.core.shape import Shape
+from replaysvc.engine.engine_table import EngineTable
+from replaysvc.engine.read.backup import Backup
+from replaysvc.engine.read.measure import measure
+from replaysvc.engine.read.request import DrawRequest, Picked, Plan, Served, WindowRequest
+from replaysvc.engine.read.transitions import TransitionRequest
 from replaysvc.engine.store import Engine
-from replaysvc.engine.table import MAX_SHARDS, EngineTable
-from replaysvc.engine.transitions import TransitionRequest
-from replaysvc.engine.waiting import Caller
-from replaysvc.engine.window_request import Served, WindowRequest
-from replaysvc.errors import InvalidRequest, ReplayError, TableNotFound, Unavailable, quoted
-from replaysvc.sampling.windows import Shape
-from replaysvc.settings import TableSettings, parse_json
+from replaysvc.engine.table.messages import describe, stream_state
+from replaysvc.engine.table.stats import list_streams, table_stats
+from replaysvc.engine.table.waiting import Caller
+from replaysvc.engine.write import imports
+from replaysvc.engine.write.ingest import StreamWriter
+from replaysvc.engine.write.restore import Restore
+from replaysvc.protocol import wire
 from replaysvc.storage.filesystem import storage_error
 from replaysvc.v1 import replay_pb2 as pb
 
@@ -41,10 +41,6 @@ def _disk_errors(method: str) -> Iterator[None]:
         raise storage_error(error, f"finish the {method} call") from None
 
 
-def _describe(table: EngineTable) -> pb.TableInfo:
-    return describe(table.state)
-
-
 class Service:
     """The calls that have one request and one reply."""
 
@@ -54,7 +50,7 @@ class Service:
             "CreateTable": self._create_table,
             "ConfigureTable": self._configure_table,
             "DeclareFields": self._declare_fields,
-            "DescribeTable": lambda request: _describe(engine.table(request.table)),
+            "DescribeTable": lambda request: describe(engine.table(request.table).state),
             "DeleteTable": self._delete_table,
             "CheckWritable": self._check_writable,
             "ListTables": lambda _: pb.TableNames(names=engine.names()),
@@ -74,23 +70,23 @@ class Service:
     def _create_table(self, request: pb.CreateTableRequest) -> pb.TableInfo:
         settings = TableSettings.from_plain(parse_json(request.settings))
         fields = wire.specs_from_wire(request.fields) if request.fields else None
-        limits.check_int("The number of shards", request.shards, 0, MAX_SHARDS)
+        limits.check_int("The number of shards", request.shards, 0, limits.SHARDS)
         table = self.engine.create_table(request.table, settings, fields, request.model_id)
         table.configure({}, request.shards, only_raise=True)
-        return _describe(table)
+        return describe(table.state)
 
     def _configure_table(self, request: pb.ConfigureTableRequest) -> pb.TableInfo:
         table = self.engine.table(request.table)
         table.configure(parse_json(request.settings), request.shards)
-        return _describe(table)
+        return describe(table.state)
 
     def _declare_fields(self, request: pb.DeclareFieldsRequest) -> pb.TableInfo:
         table = self.engine.table(request.table)
         table.declare_fields(wire.specs_from_wire(request.fields))
-        return _describe(table)
+        return describe(table.state)
 
     def _delete_table(self, request: pb.TableRequest) -> pb.Empty:
-        limits.check_int("The number of shards", len(request.shard_ids), 0, MAX_SHARDS)
+        limits.check_int("The number of shards", len(request.shard_ids), 0, limits.SHARDS)
         self.engine.delete_table(request.table, request.shard_ids)
         return pb.Empty()
 
@@ -117,7 +113,7 @@ class Service:
 
     def _list_imports(self, request: pb.TableRequest) -> pb.Imports:
         state = self.engine.table(request.table).state
-        with state.mutex:
+        with state.locks.mutex:
             streams = list(map(stream_state, state.contents.streams.values()))
         return pb.Imports(streams=streams, plans=imports.load_or_forget(state).values())
 
@@ -169,7 +165,7 @@ class Exchanges:
             raise InvalidRequest("A Write call's first request opens the stream, and no later one may.")
         if self._writing is None:
             self._writing = self._open(request.open)
-            reply.info.CopyFrom(_describe(self._writing[0]))
+            reply.info.CopyFrom(describe(self._writing[0].state))
             reply.missing = self._writing[1].missing
         table, writer = self._writing
         table.state.check_open()
@@ -180,12 +176,12 @@ class Exchanges:
         if request.close and complete:
             writer.close_stream()
         if request.sync or request.settle or request.close:
-            table.upkeep.sync()
+            table.maintainer.sync()
         if (request.settle or request.close) and complete:
-            table.upkeep.try_pass(settle=True)
+            table.maintainer.try_pass(settle=True)
         stream = writer.stream
         reply.stream, reply.accepted, reply.durable = stream.number, stream.next, writer.durable
-        reply.window = writer.window
+        reply.window = writer.queue_limit
         return reply, ()
 
     def _open(self, opening: pb.OpenStream) -> tuple[EngineTable, StreamWriter]:
@@ -251,8 +247,7 @@ class Exchanges:
     def _measure(self, request: pb.MeasureRequest, payload: Sequence[Bytes]) -> Reply:
         table = self._engine.table(request.draw.table)
         draw, shape = _draw_request(request.draw), _shape(request)
-        found = measure(table.state, table.picker, draw, shape, request, self._caller)
-        return pb.Measures(info=_describe(table), **found._asdict()), ()
+        return measure(table.state, table.picker, draw, shape, request, self._caller), ()
 
     def _update(self, request: pb.UpdateRequest, payload: Sequence[Bytes]) -> Reply:
         table = self._engine.table(request.table)
@@ -263,17 +258,19 @@ class Exchanges:
             ticket = table.updates.apply(ids, priorities, request.keys, request.runs, parts)
         if request.sync:
             table.patching.flush()
-            table.upkeep.try_pass(settle=True)
-        reply = pb.UpdateReply(epoch=table.state.epoch, ticket=ticket, durable=table.updates.durable_ticket)
+            table.maintainer.try_pass(settle=True)
+        reply = pb.UpdateReply(
+            epoch=table.state.write_back.epoch, ticket=ticket, durable=table.updates.durable_ticket
+        )
         if request.earlier_epoch != reply.epoch:
-            reply.earlier_durable = table.state.flushed_tickets.get(request.earlier_epoch, 0)
+            reply.earlier_durable = table.state.write_back.flushed_tickets.get(request.earlier_epoch, 0)
         return reply, ()
 
     def _next_of_backup(self, request: pb.TableRequest, payload: Sequence[Bytes]) -> Reply:
         if self._backup is None:
             state = self._engine.table(request.table).state
             self._backup = Backup(state, self._engine.update_gate.gen_wlock())
-        return self._backup.next_part()
+        return self._backup.next_message()
 
     def _add_to_restore(self, request: pb.CopyPart, payload: Sequence[Bytes]) -> Reply:
         self._restore = self._restore or Restore(self._engine, request)

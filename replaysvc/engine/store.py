@@ -11,12 +11,8 @@ from collections.abc import Callable, Iterable, Mapping
 
 from readerwriterlock.rwlock import RWLockFair
 
-from replaysvc import limits
-from replaysvc.engine.recovery import recover
-from replaysvc.engine.resources import Resources
-from replaysvc.engine.state import logger
-from replaysvc.engine.table import EngineTable
-from replaysvc.errors import (
+from replaysvc.core import limits
+from replaysvc.core.errors import (
     Closed,
     InvalidRequest,
     ReplayError,
@@ -28,14 +24,18 @@ from replaysvc.errors import (
     quoted,
     suggestion,
 )
-from replaysvc.schema import Schema, Spec
-from replaysvc.settings import CONVENTIONS, TableSettings
+from replaysvc.core.schema import Schema, Spec
+from replaysvc.core.settings import CONVENTIONS, TableSettings
+from replaysvc.engine.engine_table import EngineTable
+from replaysvc.engine.maintenance.recovery import recover
+from replaysvc.engine.resources import Resources
+from replaysvc.engine.table.state import logger
 from replaysvc.storage import format, log, meta, records
 from replaysvc.storage.directory import TEMPORARY, Directory, remove_tree
 from replaysvc.storage.filesystem import FileSystem, storage_error
 from replaysvc.storage.lock import DirectoryLock, require_locks
 from replaysvc.storage.meta import TableMeta
-from replaysvc.storage.survey import Survey, survey
+from replaysvc.storage.recovery_scan import RecoveryScan, scan_table
 
 DEFAULT_CACHE_SIZE = 256 << 20
 # Named by a random id, so that no name from a user ever becomes a path.
@@ -64,7 +64,7 @@ class Engine:
         self._tables: dict[str, EngineTable] = {}  # replaced whole, so lookups need no lock
         self._lock = threading.Lock()
         self._closed = False
-        self._deleted_ids: OrderedDict[int, None] = OrderedDict()  # that tables had on any shard
+        self._deleted_ids: OrderedDict[int, None] = OrderedDict()  # of deleted tables, on any shard
         # Updates share it, and a backup takes it alone for a moment, so that it holds no half of one.
         self.update_gate = RWLockFair()
         self.plans_lock = threading.Lock()  # for the tables' records of imports
@@ -95,7 +95,7 @@ class Engine:
         fs, began = self.resources.fs, time.monotonic()
         names = fs.list(self.path)
         # Every table is read before any is changed, so that a newer format is refused untouched.
-        surveys = [self._survey(name) for name in names if TABLE_DIRECTORY.fullmatch(name)]
+        scans = [self._scan(name) for name in names if TABLE_DIRECTORY.fullmatch(name)]
         for name in names:
             if name.endswith(TEMPORARY) and TABLE_DIRECTORY.fullmatch(name.removesuffix(TEMPORARY)):
                 self._remove_draft(f"{self.path}/{name}")
@@ -103,8 +103,8 @@ class Engine:
         # An earlier start may have died between making the directory and syncing its parent.
         with contextlib.suppress(OSError):  # the parent may not be ours to read
             fs.sync_directory(os.path.dirname(self.path))
-        while surveys:
-            found = surveys.pop()
+        while scans:
+            found = scans.pop()
             if found.meta is None:
                 logger.error("%s is too damaged to open, and is left as it is", found.directory.path)
             elif found.meta.name in self._tables or self._has_id(found.meta.id):
@@ -118,18 +118,18 @@ class Engine:
                     *(
                         state.label,
                         state.contents.steps,
-                        state.contents.chunk_count,
+                        state.contents.chunks.count,
                         time.monotonic() - began,
                     ),
                 )
 
-    def _survey(self, name: str) -> Survey:
+    def _scan(self, name: str) -> RecoveryScan:
         try:
-            return survey(Directory(f"{self.path}/{name}", self.resources.open_files))
+            return scan_table(Directory(f"{self.path}/{name}", self.resources.open_files))
         except StorageError as error:
             raise StorageError(f"{self.path}/{name}/{error}") from None
 
-    def _start(self, found: Survey) -> EngineTable:
+    def _start(self, found: RecoveryScan) -> EngineTable:
         table = EngineTable(recover(found, self.resources))
         table.start()
         self._publish(self._tables | {table.state.meta.name: table})
@@ -137,7 +137,7 @@ class Engine:
 
     def _publish(self, tables: dict[str, EngineTable]) -> None:
         self._tables = tables
-        self.resources.contents = tuple(table.state.contents for table in tables.values())
+        self.resources.chunks = tuple(table.state.contents.chunks for table in tables.values())
 
     def _check_open(self) -> None:
         if self._closed:
@@ -226,9 +226,9 @@ class Engine:
         try:
             fs.rename(draft.path, f"{self.path}/{folder}")
             fs.sync_directory(self.path)
-            return self._start(self._survey(folder))
+            return self._start(self._scan(folder))
         except Exception:
-            # Left behind, it would come back beside the table that a second try makes.
+            # If the folder kept its name, a restart would find it beside the table that a retry makes.
             with contextlib.suppress(OSError):
                 fs.rename(f"{self.path}/{folder}", draft.path)
             raise
@@ -284,7 +284,7 @@ class Engine:
         """Give its folder a draft's name, and end it. If the disk refuses, the table lives on."""
         fs, path = self.resources.fs, table.state.directory.path
         # Held still, so that nothing takes its files for missing while the folder has the other name.
-        with table.upkeep.paused(), table.state.mutex:
+        with table.maintainer.paused(), table.state.locks.mutex:
             check()
             if fs.is_directory(path):
                 fs.rename(path, path + TEMPORARY)

@@ -1,18 +1,18 @@
 """Checks every byte of a data directory, offline, and changes nothing."""
 
+import contextlib
 import os
 from dataclasses import dataclass, field
 
 from replaysvc import codec
-from replaysvc.engine.store import TABLE_DIRECTORY
-from replaysvc.errors import InvalidRequest, StorageError
-from replaysvc.schema import Schema
+from replaysvc.core.errors import InvalidRequest, StorageError
+from replaysvc.core.schema import Schema
+from replaysvc.engine.offline import OfflineDirectory, no_tables
 from replaysvc.storage.chunk import OpenBlocks
-from replaysvc.storage.directory import DAMAGED, Directory, OpenFiles
+from replaysvc.storage.directory import DAMAGED, Directory
 from replaysvc.storage.filesystem import FileSystem, storage_error
 from replaysvc.storage.format import Damage
-from replaysvc.storage.lock import LOCK_FILE, DirectoryLock
-from replaysvc.storage.survey import Found, survey
+from replaysvc.storage.recovery_scan import Found, scan_table
 
 
 @dataclass
@@ -22,28 +22,17 @@ class TableReport:
     chunks: int = 0
     steps: int = 0  # in the chunks that are whole
     problems: list[str] = field(default_factory=list)
-    set_aside_earlier: int = 0
+    quarantined_earlier: int = 0
 
 
 def verify(path: str, fs: FileSystem | None = None) -> list[TableReport]:
     if not os.path.isdir(path):
         raise InvalidRequest(f"{path} is not a directory.")
-    fs = fs or FileSystem()
     try:
-        lock = DirectoryLock(path, reading=True)
-        try:
-            folders = [name for name in fs.list(path) if TABLE_DIRECTORY.fullmatch(name)]
-            if not folders and set(fs.list(path)) - {LOCK_FILE}:
-                raise InvalidRequest(
-                    f"{path} holds no replaysvc tables. Give the directory that `serve --data` uses."
-                )
-            open_files = OpenFiles(fs)
-            return [
-                _verify_table(Directory(os.path.join(path, name), open_files, read_only=True))
-                for name in folders
-            ]
-        finally:
-            lock.release()
+        with contextlib.closing(OfflineDirectory(path, fs)) as directory:
+            if directory.names and not directory.folders:
+                raise no_tables(path)
+            return [_verify_table(folder) for folder in directory.folders]
     except OSError as error:
         raise storage_error(error, f"read {path}") from None
 
@@ -51,7 +40,7 @@ def verify(path: str, fs: FileSystem | None = None) -> list[TableReport]:
 def _verify_table(directory: Directory) -> TableReport:
     report = TableReport(directory.path)
     try:
-        found = survey(directory)
+        found = scan_table(directory)
     except StorageError as error:
         report.problems.append(str(error))
         return report
@@ -72,7 +61,7 @@ def _verify_table(directory: Directory) -> TableReport:
             report.chunks += 1
             report.steps += len(chunk.marks)
     if DAMAGED in directory.names():
-        report.set_aside_earlier = len(directory.fs.list(f"{directory.path}/{DAMAGED}"))
+        report.quarantined_earlier = len(directory.fs.list(f"{directory.path}/{DAMAGED}"))
     return report
 
 

@@ -1,14 +1,15 @@
-"""Random batches: each row picks a side (the FIFO or the reservoir) and a part of the selector."""
+"""Shares a batch's rows among its sources. A source is one component of the selector on one side."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from replaysvc.errors import InvalidRequest
-from replaysvc.policies import Reservoir, side_shares
+from replaysvc.core.policies import Reservoir
+from replaysvc.core.schema import Array
+from replaysvc.core.shares import count_possible, side_shares
+from replaysvc.sampling.selectors.protocol import Mass, Rows, Unserved, WindowSelector
 from replaysvc.sampling.windows import WindowSet
-from replaysvc.schema import Array
 
 _ROUNDS_BEFORE_LISTING = 8
 
@@ -16,19 +17,19 @@ _ROUNDS_BEFORE_LISTING = 8
 @dataclass
 class Drawn:
     slots: Array
-    sources: Array  # side * parts + part
+    sources: Array  # side * components + component, where side 0 is the FIFO and 1 the reservoir
     probability: Array
 
 
 class Sources:
-    """The window sets of both sides, and the share of the rows that each of their parts gets."""
+    """The window sets of both sides, and the share of the rows that each source gets."""
 
     def __init__(
         self, sides: Sequence[WindowSet | None], fractions: Sequence[float], reservoir: Reservoir | None
     ) -> None:
         self.sides = sides
-        self.parts = len(fractions)
-        counts = [side.count if side else 0 for side in sides]
+        self.components = len(fractions)
+        counts = [side.valid.count if side else 0 for side in sides]
         self._per_batch = reservoir is not None and reservoir.per_batch
         self.counts = counts
         self._side_shares = side_shares(counts, reservoir)
@@ -39,9 +40,9 @@ class Sources:
     def follow(self, shares: Sequence[float]) -> None:
         """Take the shares of a draw across shards, in which these sources are only some of many."""
         self.shares = [
-            share if self.counts[source // self.parts] else 0.0 for source, share in enumerate(shares)
+            share if self.counts[source // self.components] else 0.0 for source, share in enumerate(shares)
         ]
-        fifo, long_term = sum(self.shares[: self.parts]), sum(self.shares[self.parts :])
+        fifo, long_term = sum(self.shares[: self.components]), sum(self.shares[self.components :])
         self._side_shares, self._per_batch = (fifo, long_term), False
 
     def choose(self, rows: int, rng: np.random.Generator) -> Array:
@@ -55,35 +56,48 @@ class Sources:
         sources: Array = (running / running[-1]).searchsorted(rng.random(rows), side="right")
         return sources
 
-    def draw(self, sources: Array, rng: np.random.Generator) -> Drawn:
-        uniforms = rng.random(len(sources))
-        if self.shares[0] == 1:  # the usual table, with one selector and no reservoir
-            slots = self._side(0).draw(0, uniforms)
-            return Drawn(slots, sources, np.zeros(len(slots)) + self._side(0).chance(0, slots))
-        slots = np.empty(len(sources), np.int64)
-        for source in set(sources.tolist()):
-            side, part = divmod(source, self.parts)
-            rows = sources == source
-            slots[rows] = self._side(side).draw(part, uniforms[rows])
-        return Drawn(slots, sources, self._probability(slots, sources >= self.parts))
+    def draw(self, sources: Array, rng: np.random.Generator, unserved: Unserved | None = None) -> Drawn:
+        uniforms, (sides, components) = rng.random(len(sources)), np.divmod(sources, self.components)
+        if not sides.any():  # as in the usual table, which has no reservoir
+            slots, probability = self._selector(0).pick(
+                Rows(components, uniforms, self._shares_of(0), unserved)
+            )
+            return Drawn(slots, sources, probability)
+        slots, probability = np.empty(len(sources), np.int64), np.empty(len(sources))
+        for side in set(sides.tolist()):
+            own = sides == side
+            rows = Rows(components[own], uniforms[own], self._shares_of(side))
+            slots[own], probability[own] = self._selector(side).pick(rows)
+        return Drawn(slots, sources, probability)
 
-    def _side(self, side: int) -> WindowSet:
+    def _selector(self, side: int) -> WindowSelector:
         windows = self.sides[side]
         assert windows is not None
-        return windows
+        return windows.selector
+
+    def _shares_of(self, side: int) -> list[float]:
+        return self.shares[side * self.components : (side + 1) * self.components]
 
     def _probability(self, slots: Array, long_term: Array) -> Array:
         probability = np.zeros(len(slots))
-        for source, share in enumerate(self.shares):
-            if share:
-                side, part = divmod(source, self.parts)
-                rows = long_term == side
-                probability[rows] += share * self._side(side).chance(part, slots[rows])
+        for side in set(long_term.tolist()):
+            own = long_term == side
+            probability[own] = self._selector(side).probability(slots[own], self._shares_of(side))
         return probability
+
+    def masses(self) -> list[Mass]:
+        """Of each source."""
+        return [
+            m
+            for side in self.sides
+            for m in (side.selector.masses() if side else [Mass(0)] * self.components)
+        ]
 
     def possible(self) -> list[int]:
         """For each source, the windows to which it gives a chance."""
-        return [side.possible(part) if side else 0 for side in self.sides for part in range(self.parts)]
+        return [
+            n for side in self.sides for n in (side.selector.possible() if side else [0] * self.components)
+        ]
 
     def count_possible(self) -> int:
         return int(count_possible(np.array(self.possible()), np.array(self.shares)))
@@ -108,35 +122,20 @@ class Sources:
             slots, sources = _first_of_each(np.append(slots, rest), np.append(sources, rest_sources), rows)
             if len(slots) < rows:
                 return None
-        return Drawn(slots, sources, self._probability(slots, sources >= self.parts))
+        return Drawn(slots, sources, self._probability(slots, sources >= self.components))
 
     def _all_in_drawn_order(self, rng: np.random.Generator) -> tuple[Array, Array]:
         """Every window that has a chance, ordered by an exponential race."""
-        listed = {side: self._side(side).all_slots() for side in (0, 1) if self._side_shares[side]}
+        listed = {
+            n: side.valid.all_slots() for n, side in enumerate(self.sides) if side and self._side_shares[n]
+        }
         slots = np.concatenate(list(listed.values()))
         sides = np.repeat(list(listed), [len(some) for some in listed.values()])
         times, chances = rng.exponential(size=len(slots)), self._probability(slots, sides == 1)
         with np.errstate(divide="ignore", over="ignore"):
             order = np.lexsort((times, times / chances))
         order = order[chances[order] > 0]
-        return slots[order], sides[order] * self.parts
-
-
-def count_possible(possible: Array, shares: Array) -> Array:
-    """The windows that have a chance, from those of each source along the last axis.
-
-    The parts of one side share their priorities, so the windows of one include those of the others.
-    """
-    counts: Array = (possible * (shares > 0)).reshape(*shares.shape[:-1], 2, -1).max(axis=-1).sum(axis=-1)
-    return counts
-
-
-def too_few_distinct(rows: int, table: str, count: int, possible: int) -> InvalidRequest:
-    has = f"{possible}" if count < rows else f"{count}, but only {possible} whose chance is above 0"
-    return InvalidRequest(
-        f"{rows} transitions cannot be drawn without replacement from the {table}, which has {has}. "
-        "Ask for fewer, or pass replace=True."
-    )
+        return slots[order], sides[order] * self.components
 
 
 def _first_of_each(slots: Array, sources: Array, limit: int) -> tuple[Array, Array]:

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from replaysvc.schema import Array
+from replaysvc.core.schema import Array
 
 PAGE_BITS = 6
 PAGE = 1 << PAGE_BITS

@@ -9,21 +9,22 @@ from typing import NamedTuple
 import numpy as np
 
 from replaysvc.sampling.index import StepIndex
-from replaysvc.sampling.windows import WindowSet
+from replaysvc.sampling.valid import ValidWindows
 
 # A window stays fresh until the table has taken in this many more steps, or 64 batches' worth.
 BACKLOG_STEPS = 1 << 16
 _SEARCH_STEPS = 1024
 
 
-def next_valid(index: StepIndex, windows: WindowSet, length: int, stream: int, start: int, stop: int) -> int:
+def next_valid(valid: ValidWindows, stream: int, start: int, stop: int) -> int:
     """The first start from `start` on whose window is valid, or else the first that is unfinished."""
+    index, length = valid.index, valid.shape.length
     while start + length <= stop:
-        if windows.valid.item(index.slot(stream, start + length - 1)):
+        if valid.mask.item(index.slot(stream, start + length - 1)):
             break
         ends = np.arange(start + length - 1, min(stop, start + length + _SEARCH_STEPS))
-        valid = windows.valid.take(index.slots(np.full(len(ends), stream), ends))
-        start += int(valid.argmax()) if valid.any() else len(ends)
+        found = valid.mask.take(index.slots(np.full(len(ends), stream), ends))
+        start += int(found.argmax()) if found.any() else len(ends)
     return start
 
 
@@ -35,16 +36,17 @@ class Cursor(NamedTuple):
 
 
 def earliest_finished(
-    index: StepIndex, windows: WindowSet, cursors: Iterator[Cursor], length: int, stride: int, limit: int
+    valid: ValidWindows, cursors: Iterator[Cursor], stride: int, limit: int
 ) -> list[tuple[int, int]]:
     """Up to `limit` windows as (stream, start), walking each cursor by `stride`.
 
     `cursors` come in order of `not_before`, and only as many are looked at as could matter.
     """
+    index, length = valid.index, valid.shape.length
     heap: list[tuple[int, int, int, int]] = []
 
     def offer(stream: int, cursor: int, stop: int) -> None:
-        start = next_valid(index, windows, length, stream, cursor, stop)
+        start = next_valid(valid, stream, cursor, stop)
         if start + length <= stop:
             heapq.heappush(heap, (index.arrival(stream, start + length - 1), stream, start, stop))
 
@@ -88,8 +90,9 @@ class OnlineQueue:
         else:
             del self._fresh[stream]
 
-    def peek(self, windows: WindowSet, length: int, limit: int) -> list[tuple[int, int]]:
+    def peek(self, valid: ValidWindows, limit: int) -> list[tuple[int, int]]:
         """The next fresh windows, as (stream, start). What has gone stale is dropped."""
+        length = valid.shape.length
         stale_before = self._index.next_arrival - max(BACKLOG_STEPS, 64 * length * limit)
         cursors = []
         for stream, (cursor, stop) in list(self._fresh.items()):
@@ -100,10 +103,10 @@ class OnlineQueue:
             if self._index.arrival(stream, cursor + length - 1) < stale_before:
                 ends = range(cursor + length - 1, stop, length)
                 cursor += length * bisect_left(ends, stale_before, key=partial(self._index.arrival, stream))
-            cursor = next_valid(self._index, windows, length, stream, cursor, stop)
+            cursor = next_valid(valid, stream, cursor, stop)
             self._advance(stream, cursor)
             cursors.append(Cursor(stream, cursor, stop))
-        return earliest_finished(self._index, windows, iter(cursors), length, length, limit)
+        return earliest_finished(valid, iter(cursors), length, limit)
 
     def consume(self, taken: Iterable[tuple[int, int]], length: int) -> None:
         for stream, start in taken:

@@ -4,7 +4,8 @@ import hashlib
 import heapq
 import struct
 
-from replaysvc.policies import Reservoir, share_of
+from replaysvc.core.policies import Reservoir
+from replaysvc.core.shares import share_of
 
 NO_THRESHOLD = 1 << 64
 Splice = tuple[int, int]  # stream, start

@@ -5,8 +5,8 @@ from collections.abc import Callable
 
 import numpy as np
 
+from replaysvc.core.schema import Array
 from replaysvc.sampling.index import PAGE, PAGE_BITS, StepIndex, grown
-from replaysvc.schema import Array
 
 
 class WeightTree:
@@ -27,7 +27,7 @@ class WeightTree:
         self._page_sums = grown(self._page_sums, len(self._index.flags))
         self._page_sums[pages] = weights.sum(axis=1)
 
-    def settle(self, extents: Array) -> None:
+    def resum(self, extents: Array) -> None:
         """Bring the sums above the pages up to date, after changes within `extents`."""
         index = self._index
         self._extent_sums = grown(self._extent_sums, len(index.extent_pages))
@@ -62,8 +62,8 @@ class CountTree(WeightTree):
         super().__init__(index, weights_of)
         self._running_in_extent: Array = np.zeros((1, PAGE), np.int16)
 
-    def settle(self, extents: Array) -> None:
-        super().settle(extents)
+    def resum(self, extents: Array) -> None:
+        super().resum(extents)
         extent_pages = self._index.extent_pages
         self._running_in_extent = grown(self._running_in_extent, len(extent_pages))
         self._running_in_extent[extents] = self._page_sums[extent_pages[extents]].cumsum(axis=1)

@@ -10,8 +10,8 @@ from typing import Any
 
 import grpc
 
-from replaysvc.credentials import TLS, read_pems
-from replaysvc.errors import SettingsError, quoted
+from replaysvc.core.errors import SettingsError, quoted
+from replaysvc.protocol.credentials import TLS, read_pems
 
 _LISTEN = re.compile(r"(\[[^\]]+\]|[\w.-]*):(\d{1,5})")
 

@@ -9,11 +9,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from replaysvc import limits
+from replaysvc.core import limits
+from replaysvc.core.errors import ReplayError, SettingsError, quoted, suggestion
+from replaysvc.core.schema import Spec, check_specs
+from replaysvc.core.settings import TableSettings
 from replaysvc.engine.store import Engine
-from replaysvc.errors import ReplayError, SettingsError, quoted, suggestion
-from replaysvc.schema import Spec, check_specs
-from replaysvc.settings import TableSettings
 
 if sys.version_info >= (3, 11):
     import tomllib

@@ -10,11 +10,12 @@ from typing import Any, TypeVar
 
 import grpc
 
-from replaysvc import errors, limits, wire
+from replaysvc.core import errors, limits
+from replaysvc.core.errors import Closed, ReplayError, Unavailable, quoted
 from replaysvc.engine.service import Exchanges, Service
 from replaysvc.engine.store import Engine
-from replaysvc.engine.waiting import Caller
-from replaysvc.errors import Closed, ReplayError, Unavailable, quoted
+from replaysvc.engine.table.waiting import Caller
+from replaysvc.protocol import wire
 
 logger = logging.getLogger("replaysvc.server")
 T = TypeVar("T")

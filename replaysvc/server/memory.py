@@ -6,8 +6,9 @@ for every call, a server's resident memory would creep up for hours while what i
 
 import ctypes
 import functools
-import threading
 import time
+
+from replaysvc.core.threads import start_thread
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8  # from malloc.h
 _KEPT_BYTES = 16 << 20
@@ -31,4 +32,4 @@ def keep_heap_small() -> None:
             time.sleep(_TRIM_SECONDS)
             libc.malloc_trim(ctypes.c_size_t(0))
 
-    threading.Thread(target=trim, name="replaysvc-trim", daemon=True).start()
+    start_thread("trim", trim)

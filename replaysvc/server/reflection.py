@@ -6,7 +6,7 @@ from typing import Any
 
 import grpc
 
-from replaysvc import wire
+from replaysvc.protocol import wire
 from replaysvc.server.standard_messages import FILES, HEALTH, POOL, REFLECTION_PACKAGES, message_class
 
 _SERVICES = (wire.SERVICE.full_name, HEALTH, *(f"{name}.ServerReflection" for name in REFLECTION_PACKAGES))

@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING
 
 import grpc
 
-from replaysvc import limits, wire
+from replaysvc.core import limits
+from replaysvc.core.errors import SettingsError
 from replaysvc.engine.store import DEFAULT_CACHE_SIZE, Engine
-from replaysvc.errors import SettingsError
+from replaysvc.protocol import wire
 from replaysvc.server.access import Access, TokenCheck, split_address
 from replaysvc.server.config import DeclaredTable, apply_config
 from replaysvc.server.handlers import Handlers, logger

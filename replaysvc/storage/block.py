@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from replaysvc import codec
-from replaysvc.grid import Grid
-from replaysvc.schema import Schema
+from replaysvc.core.grid import Grid
+from replaysvc.core.schema import Schema
 
 # What the index needs to know of a step: when the table took it in, and its episode flags.
 MARK = np.dtype([("arrival", "<i8"), ("flags", "u1")])

@@ -6,10 +6,11 @@ import threading
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from operator import attrgetter
+from typing import NamedTuple
 
 from replaysvc import codec
 from replaysvc.codec import Run
-from replaysvc.schema import Array, Column
+from replaysvc.core.schema import Array, Column
 from replaysvc.storage.block import Block
 from replaysvc.storage.chunk_file import ChunkFile
 from replaysvc.storage.directory import ChunkName
@@ -39,6 +40,14 @@ class OpenBlocks:
         return Run(b"".join(parts), start - blocks[first].start, stop - start)
 
 
+class Footprint(NamedTuple):
+    """A chunk's bytes."""
+
+    on_disk: int = 0
+    in_memory: int = 0
+    in_patch: int = 0  # among those on disk
+
+
 class ChunkDamage(Damage):
     """Damage, with the chunk in which it was found."""
 
@@ -66,7 +75,7 @@ class Chunk:
         self.version: tuple[ChunkFile | OpenBlocks, Patch | None] = body, None
         self.growing = False
         self.dropped = False
-        self.counted = (0, 0, 0)  # on its table's books: bytes on disk, in memory, and in its patch
+        self.counted = Footprint()  # what its table's totals include for it
         self.lock = threading.Lock()
 
     @property
@@ -107,7 +116,7 @@ class Chunk:
                         run = Run(codec.encode_plain(codec.decode([run], row_bytes)), 0, run.take)
                     runs.append(run)
         except (Damage, OSError) as error:
-            raise self.blame(error) from None
+            raise self.as_damage(error) from None
 
     def rows(self, column: Column, start: int, stop: int) -> Array:
         """Decoded, as a uint8 array of shape (steps, row bytes)."""
@@ -120,6 +129,6 @@ class Chunk:
             with contextlib.suppress(OSError):  # the read itself will report it
                 body.will_read(column, start, stop)
 
-    def blame(self, error: Damage | OSError) -> Exception:
+    def as_damage(self, error: Damage | OSError) -> Exception:
         """The exception to raise for a failed read of this chunk's files."""
         return ChunkDamage(self, error) if isinstance(error, Damage) or error.errno in LOST_FILE else error

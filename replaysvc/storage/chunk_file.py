@@ -18,9 +18,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import zstandard
 
-from replaysvc.checksum import crc32
 from replaysvc.codec import Run
-from replaysvc.schema import Array
+from replaysvc.codec.checksum import crc32
+from replaysvc.core.schema import Array
 from replaysvc.storage import format
 from replaysvc.storage.block import MARK, Block
 from replaysvc.storage.directory import ChunkName, Directory
@@ -46,24 +46,26 @@ class ChunkFile:
         self._offsets = array("q", list(accumulate(sizes.tolist(), initial=lead)))
         self._checksums = array("I", checksums.tolist())
         self.size = self._offsets[-1]
-        self._file: weakref.ref[File] | None = None  # spares a lookup while the store keeps the file open
+        self._file: weakref.ref[File] | None = None  # saves a lookup while the store keeps the file open
 
     @property
     def stop(self) -> int:
         return self._edges[-1]
 
-    def will_read(self, column: int, start: int, stop: int) -> None:
+    def _locate(self, column: int, start: int, stop: int) -> tuple[int, int, int]:
+        """The first part that holds some of [start, stop), the one after the last, and the rows to skip."""
         edges = self._edges
-        base = column * (len(edges) - 1)
-        offset = self._offsets[base + bisect_right(edges, start) - 1]
-        size = self._offsets[base + bisect_left(edges, stop)] - offset
-        self._directory.open(self.name).will_read(offset, size)
+        block, base = bisect_right(edges, start) - 1, column * (len(edges) - 1)
+        return base + block, base + bisect_left(edges, stop, block), start - edges[block]
+
+    def will_read(self, column: int, start: int, stop: int) -> None:
+        first, last, _ = self._locate(column, start, stop)
+        offset = self._offsets[first]
+        self._directory.open(self.name).will_read(offset, self._offsets[last] - offset)
 
     def read(self, column: int, start: int, stop: int) -> Run:
         """The parts that hold [start, stop). It runs for every window, so it calls little."""
-        edges = self._edges
-        block, base = bisect_right(edges, start) - 1, column * (len(edges) - 1)
-        first, last = base + block, base + bisect_left(edges, stop, block)
+        first, last, skip = self._locate(column, start, stop)
         offset = self._offsets[first]
         size = self._offsets[last] - offset
         if (file := self._file() if self._file else None) is None:
@@ -74,7 +76,7 @@ class ChunkFile:
             raise Damage(self.name, "is cut short")
         if crc32(data, self._checksums[first]) != self._checksums[last]:
             raise Damage(self.name, f"fails its checksum between bytes {offset} and {offset + size}")
-        return _new_run((data, start - edges[block], stop - start))
+        return _new_run((data, skip, stop - start))
 
     def blocks(self, marks: Array) -> list[Block]:
         """Read and check the whole file."""

@@ -22,7 +22,7 @@ class ChunkName(NamedTuple):
     stream: int
     tag: int
     start: int
-    generation: int  # rises each time a patch is folded in
+    generation: int  # rises each time a patch is compacted into the chunk
 
     def file(self, suffix: str) -> str:
         return f"{self.stream:08d}-{self.tag:06x}-{self.start:012d}-{self.generation}.{suffix}"
@@ -87,9 +87,9 @@ class Directory:
         self.fs = open_files.fs
         self._open_files = open_files
         self._read_only = read_only
-        self._condemned: dict[str, bool] = {}  # name: whether the original stays
+        self._to_quarantine: dict[str, bool] = {}  # by name: whether to copy the file, and not move it
         self._leftovers: list[str] = []
-        self._condemned_lock = threading.Lock()  # no lock of the table is taken under it
+        self._quarantine_lock = threading.Lock()  # no lock of the table is taken under it
 
     def names(self) -> list[str]:
         return self.fs.list(self.path)
@@ -137,17 +137,17 @@ class Directory:
     def sync(self) -> None:
         self.fs.sync_directory(self.path)
 
-    def condemn(self, names: Iterable[str], *, keep_original: bool = False) -> None:
+    def mark_for_quarantine(self, names: Iterable[str], *, keep_original: bool = False) -> None:
         """Note files that belong in the folder of damaged files. It touches no disk."""
-        self._condemned.update(dict.fromkeys(names, keep_original))
+        self._to_quarantine.update(dict.fromkeys(names, keep_original))
 
     def note_leftovers(self, names: Iterable[str]) -> None:
         """Note files that a crash left half made or half deleted. It touches no disk."""
         self._leftovers += names
 
-    def set_aside_condemned(self) -> None:
-        """Delete the leftovers, and move or copy the condemned files. What fails waits for the next call."""
-        with self._condemned_lock:
+    def apply_quarantine(self) -> None:
+        """Delete the leftovers, and move or copy the marked files. What fails waits for the next call."""
+        with self._quarantine_lock:
             if self._leftovers:
                 # A kill may have come between a chunk's rename and its sync. The old generation must
                 # outlast that.
@@ -156,11 +156,11 @@ class Directory:
                     self.remove(name)
                 self.sync()
                 self._leftovers = []
-            for name, keep_original in list(self._condemned.items()):
-                self._set_aside(name, keep_original)
-                del self._condemned[name]
+            for name, keep_original in list(self._to_quarantine.items()):
+                self._quarantine(name, keep_original)
+                del self._to_quarantine[name]
 
-    def _set_aside(self, name: str, keep_original: bool) -> None:
+    def _quarantine(self, name: str, keep_original: bool) -> None:
         folder = f"{self.path}/{DAMAGED}"
         if not self.fs.is_directory(self.path):  # a table whose folder was deleted carries on in a new one
             self.fs.make_directory(self.path)

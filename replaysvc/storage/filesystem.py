@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from replaysvc.codec import Bytes
-from replaysvc.errors import StorageError, StorageFull
+from replaysvc.core.errors import StorageError, StorageFull
 from replaysvc.storage.lock import DirectoryGone
 
 with contextlib.suppress(ImportError):  # Windows imports this module for transfers

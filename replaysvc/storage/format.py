@@ -5,8 +5,8 @@ The checksum tells a newer version from a flipped bit.
 
 import struct
 
-from replaysvc.checksum import crc32
-from replaysvc.errors import StorageError
+from replaysvc.codec.checksum import crc32
+from replaysvc.core.errors import StorageError
 
 VERSION = 1
 META, LOG, CHUNK, PATCH = b"RSVCMETA", b"RSVC_LOG", b"RSVCCHNK", b"RSVCPTCH"

@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from replaysvc import codec, limits
-from replaysvc.schema import Array
+from replaysvc import codec
+from replaysvc.core import limits
+from replaysvc.core.schema import Array
 from replaysvc.storage import format, log, records
 from replaysvc.storage.block import MARK, Block
 from replaysvc.storage.directory import ChunkName, Directory
@@ -25,7 +26,7 @@ _PAGE_STEPS = 64
 
 class StreamRecord(NamedTuple):
     number: int
-    token: str  # hex
+    key: str  # hex
     worker: int | str
     first: int  # steps before it have left the FIFO
     next: int
@@ -167,7 +168,7 @@ def _parse_state(payload: bytes) -> dict[str, Any]:
 
 def _parse_stream(row: list[Any]) -> StreamRecord:
     record = StreamRecord(*row)
-    bytes.fromhex(record.token)
+    bytes.fromhex(record.key)
     whole = all(isinstance(number, int) for number in (record.number, record.first, record.next))
     if not (
         whole and 0 <= record.number < 1 << 31 and 0 <= record.first <= record.next <= limits.STREAM_STEPS

@@ -8,7 +8,7 @@ import re
 import threading
 from pathlib import Path
 
-from replaysvc.errors import StorageError
+from replaysvc.core.errors import StorageError
 
 with contextlib.suppress(ImportError):  # Windows imports this module for transfers, and never locks
     import fcntl
@@ -95,7 +95,7 @@ class DirectoryLock:
         except OSError as error:
             self._warn(f"has no file locks ({error.strerror})")
         except BaseException:
-            self._made_file = False  # whoever holds it needs it
+            self._made_file = False  # another store has locked it, so it must stay
             os.close(opened[0])
             raise
         if self._file is not None:

@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 
+from replaysvc.core.locks import TableLocks, requires
 from replaysvc.storage import format, records
 from replaysvc.storage.directory import TEMPORARY, Directory
 from replaysvc.storage.filesystem import File
@@ -20,14 +21,14 @@ class Log:
 
     Appends are numbered, and `synced` is the last that is durable. A log is `broken` before
     its first rewrite and after a failed fsync, when the kernel may have dropped its pages
-    and a second fsync would lie. Only a rewrite from memory mends it.
+    and a second fsync would lie. Only a rewrite from memory repairs it.
 
-    Callers of `append` hold `mutex`. `check`, `sync` and `rewrite` are called without it.
+    `check`, `sync` and `rewrite` are called without the table's mutex.
     """
 
-    def __init__(self, directory: Directory, mutex: threading.RLock) -> None:
+    def __init__(self, directory: Directory, locks: TableLocks) -> None:
         self._directory = directory
-        self._mutex = mutex
+        self.locks = locks
         self._sync_lock = threading.Lock()  # taken before `mutex`
         self._file: File | None = None
         self._during_rewrite: list[Entry] | None = None
@@ -35,7 +36,7 @@ class Log:
         self.size = 0
         self.snapshot_size = 0
         self.records_since_snapshot = 0
-        self.appended = 1  # what recovery found is not durable until it is rewritten
+        self.appended = 1  # what recovery found counts as an append, and is durable once rewritten
         self.synced = 0
         self.syncs = 0
         self.sync_seconds = 0.0
@@ -44,6 +45,7 @@ class Log:
     def broken(self) -> bool:
         return self._file is None
 
+    @requires("mutex")
     def append(self, entries: Sequence[Entry]) -> None:
         """Hand records to the kernel: all of them, or none."""
         file = self._usable_file()
@@ -61,6 +63,7 @@ class Log:
         if self._during_rewrite is not None:
             self._during_rewrite += entries
 
+    @requires("mutex")
     def invalidate(self, failure: OSError) -> None:
         """Declare that the file no longer matches the table, so that it is rewritten before use."""
         self._failure, self._file = failure, None
@@ -75,8 +78,8 @@ class Log:
             if not self.broken:
                 self._directory.check_size(NAME, self.size)
         except Damage as damage:
-            with self._mutex:
-                self._directory.condemn([NAME], keep_original=True)
+            with self.locks.mutex:
+                self._directory.mark_for_quarantine([NAME], keep_original=True)
                 self.invalidate(OSError(errno.EIO, str(damage)))
             raise
         finally:
@@ -93,14 +96,14 @@ class Log:
         with self._sync_lock:
             if self.synced >= wanted:
                 return
-            with self._mutex:
+            with self.locks.mutex:
                 file, size, appended = self._usable_file(), self.size, self.appended
             began = time.monotonic()
             try:
                 file.sync()
                 records.mark_committed(file, size)
             except OSError as error:
-                with self._mutex:
+                with self.locks.mutex:
                     self.invalidate(error)
                 raise
             self.synced = appended
@@ -109,7 +112,7 @@ class Log:
 
     def rewrite(self, snapshot: Callable[[], list[Entry]]) -> None:
         """Replace the log with `snapshot()`. Appends go on while the bulk is written."""
-        with self._mutex:
+        with self.locks.mutex:
             entries = snapshot()
             since = self._during_rewrite = []
             expected = self.appended
@@ -118,7 +121,7 @@ class Log:
             file.write(0, [records.header(format.LOG, records.HEADER_BYTES + sum(e.size for e in entries))])
             snapshot_size = records.append(file, records.HEADER_BYTES, entries)
             file.sync()
-            with self._sync_lock, self._mutex:
+            with self._sync_lock, self.locks.mutex:
                 if self.broken and self.appended != expected:
                     raise OSError(*self._failure.args)  # invalidated after the snapshot was taken
                 size = records.append(file, snapshot_size, since)
@@ -137,9 +140,9 @@ class Log:
                 self._directory.remove(NAME + TEMPORARY)
             raise
         finally:
-            with self._mutex:
+            with self.locks.mutex:
                 self._during_rewrite = None
 
     def close(self) -> None:
-        with self._mutex:
+        with self.locks.mutex:
             self.invalidate(OSError(errno.EBADF, "the table is closed"))

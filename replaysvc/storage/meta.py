@@ -1,13 +1,13 @@
-"""A table's name, settings and fields. They are in `meta` and in the log, so either mends the other."""
+"""A table's name, settings and fields. They are in `meta` and in the log, so either repairs the other."""
 
 import dataclasses
 import json
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from replaysvc.errors import ReplayError
-from replaysvc.schema import Schema
-from replaysvc.settings import TableSettings
+from replaysvc.core.errors import ReplayError
+from replaysvc.core.schema import Schema
+from replaysvc.core.settings import TableSettings
 from replaysvc.storage import small_file
 from replaysvc.storage.directory import Directory
 from replaysvc.storage.format import Damage

@@ -1,7 +1,7 @@
 """Patches: the rewritten rows of one chunk, in an append-only file beside it.
 
 A record holds every column that one update gave to a run of steps, so a crash leaves all of
-them or none. Nothing is overwritten: when a patch has grown, it is folded into a new
+them or none. Nothing is overwritten: when a patch has grown, it is compacted into a new
 generation of its chunk.
 """
 
@@ -14,10 +14,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from replaysvc import limits
-from replaysvc.checksum import crc32, crc32_combine
 from replaysvc.codec import Bytes, Run
-from replaysvc.schema import Array
+from replaysvc.codec.checksum import crc32, crc32_combine
+from replaysvc.core import limits
+from replaysvc.core.schema import Array
 from replaysvc.storage import format, records
 from replaysvc.storage.directory import Directory
 from replaysvc.storage.filesystem import File
@@ -55,7 +55,7 @@ class Patch:
         self.name = name
         self.size = size
         self.durable = durable  # the file and its header are known to have been synced
-        self.broken = False  # after a failed fsync, only folding can make its rows durable
+        self.broken = False  # after a failed fsync, only compacting can make its rows durable
         self._index: Array | None = None  # read on first use, to keep restarts short
         self._torn = False
         self._doubtful = range(0)  # the bytes that an earlier process wrote and never saw synced

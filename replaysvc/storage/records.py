@@ -8,8 +8,8 @@ import struct
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from replaysvc.checksum import crc32
 from replaysvc.codec import Bytes
+from replaysvc.codec.checksum import crc32
 from replaysvc.storage import format
 from replaysvc.storage.filesystem import File
 from replaysvc.storage.format import Damage

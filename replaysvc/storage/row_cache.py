@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from replaysvc.schema import Array
+from replaysvc.core.schema import Array
 
 # Given a stream and a position, return the rows around it within its unit, and the first one's position.
 Loader = Callable[[int, int], tuple[Array, int]]

@@ -4,19 +4,18 @@ import contextlib
 from collections.abc import Iterator
 from pathlib import Path
 
-from replaysvc import limits
-from replaysvc.client.interrupts import shield
 from replaysvc.client.table import Table
-from replaysvc.credentials import FilePath
-from replaysvc.engine.backup import Part
-from replaysvc.errors import InvalidRequest, ReplayError, StorageError, quoted, suggestion
-from replaysvc.paths import as_path
+from replaysvc.core import limits
+from replaysvc.core.errors import InvalidRequest, ReplayError, StorageError, quoted, suggestion
+from replaysvc.core.interrupts import shield
+from replaysvc.core.paths import FilePath, as_path
+from replaysvc.protocol.wire import CopyMessage
 from replaysvc.transfer import dreamer, episodes, foreign, minari, native, stored
 from replaysvc.transfer.importer import import_source
 from replaysvc.transfer.places import Place, directory_of, reach, table_name
 from replaysvc.transfer.report import Report, Tally
 
-__all__ = ["Report", "export_data", "import_data"]
+__all__ = ["Place", "Report", "export_data", "import_data"]
 
 _EXPORT_FORMATS = ("native", "dreamer", "minari")
 # In the order in which they are tried: any .npz could be an episode.
@@ -39,12 +38,27 @@ def import_data(
     source_table: str | None = None,
     progress: bool = False,
 ) -> Report:
-    """Add the steps in the directory `source` to a table, which is created if need be.
+    """Add the steps in a directory to a table, which is created if need be.
 
-    `target` is a table, or else a store, an address, a list of shards or a data directory, with
-    the `table`'s name. `format` is detected unless given. `capacity` is for a table that is
-    created, and `source_table` picks among a backup's tables. Damaged files are skipped and
-    reported. Calling it again adds only what is missing.
+    Damaged files are skipped and reported. Calling it again adds only what is missing.
+
+    Args:
+        source: A backup, DreamerV3's chunks, a folder of episodes or a Minari dataset. It is never changed.
+        target: A `Table`, or else a `Store`, an address, a list of shards or a data directory.
+        table: The table's name, unless `target` is a `Table`.
+        format: "native", "dreamer", "episodes" or "minari". None detects it.
+        capacity: That of a table that is created. None is a backup's own, or else enough for the data.
+        source_table: Which of a backup's tables to read. None is the one called `table`, or the only one.
+        progress: Whether to show a progress bar.
+
+    Returns:
+        A `Report`.
+
+    Raises:
+        InvalidRequest: `source` holds no such data, or an argument is malformed.
+        SchemaError: A backup's fields differ from the table's.
+        SettingsError: The source and the table differ in which action a row holds.
+        StorageError: A directory is locked, or a file cannot be read or written.
     """
     name, directory = table_name(target, table), as_path(source)
     if capacity is not None:
@@ -71,10 +85,23 @@ def import_data(
 def export_data(
     source: Place, to: FilePath, table: str | None = None, *, format: str = "native", progress: bool = False
 ) -> Report:
-    """Write a table, as it is now, to the directory `to`.
+    """Write a table, as it is now, to a directory.
 
-    `source` is a table, or else a store, an address, a list of shards or a data directory, with
-    the `table`'s name. `format` is "native" for a backup, "dreamer" or "minari".
+    Args:
+        source: A `Table`, or else a `Store`, an address, a list of shards or a data directory.
+        to: A new or empty directory. For a backup, it may hold backups of other tables.
+        table: The table's name, unless `source` is a `Table`.
+        format: "native" for a backup, "dreamer" or "minari".
+        progress: Whether to show a progress bar.
+
+    Returns:
+        A `Report`.
+
+    Raises:
+        InvalidRequest: `to` holds something else, or the format is unknown or lacks its extra.
+        TableNotFound: There is no such table.
+        SchemaError: The table lacks the fields that Minari needs.
+        StorageError: A directory is locked, or a file cannot be read or written.
     """
     name, directory = table_name(source, table), as_path(to)
     _check_format(format, _EXPORT_FORMATS)
@@ -83,13 +110,13 @@ def export_data(
     if _same(directory, source):
         raise InvalidRequest(f"{directory} is the source itself. Export to another directory.")
     with _file_errors(), Tally(progress=progress) as tally, contextlib.ExitStack() as stack:
-        copies: list[Iterator[Part]]
+        copies: list[Iterator[CopyMessage]]
         if data := directory_of(source):
             offline = stack.enter_context(stored.open_table(data, name))
-            copies = [shard.parts() for shard in offline.shards]
+            copies = [shard.messages() for shard in offline.shards]
         else:
             live = stack.enter_context(reach(source, name))
-            if held_back := live.check_and_settle():
+            if held_back := live.check_and_deliver():
                 tally.warn(f"{held_back:,} steps are left out: the table holds their writers back.")
             copies = [
                 stack.enter_context(contextlib.closing(native.download(shard))) for shard in live.shards

@@ -11,10 +11,10 @@ from pathlib import Path
 
 import numpy as np
 
-from replaysvc import limits, tokens
 from replaysvc.client.values import count_steps
-from replaysvc.nested import names_under
-from replaysvc.schema import DREAMER_LATENTS, Array, Spec
+from replaysvc.core import limits, stream_keys
+from replaysvc.core.nested import names_under
+from replaysvc.core.schema import DREAMER_LATENTS, Array, Spec
 from replaysvc.transfer import npz
 from replaysvc.transfer.pieces import Piece, Source, Steps, Unreadable, part_of, widened
 from replaysvc.transfer.report import Tally
@@ -63,7 +63,7 @@ def _list_chunks(directory: Path) -> list[_Chunk]:
         if match := _NAME.fullmatch(path.name):
             time, own, successor, steps = match[1], match[2], match[3], int(match[4])
             if (_TIME.match(time) or len(own) == _ID_DIGITS) and 0 < steps <= limits.STREAM_STEPS:
-                key = tokens.digest("dreamer", time, own)
+                key = stream_keys.digest("dreamer", time, own)
                 chunks.append(_Chunk(str(path), key, steps, (), path, time, own, successor))
     return chunks
 

@@ -8,9 +8,9 @@ from pathlib import Path
 
 import numpy as np
 
-from replaysvc import tokens
 from replaysvc.client.values import count_steps
-from replaysvc.schema import Spec
+from replaysvc.core import stream_keys
+from replaysvc.core.schema import Spec
 from replaysvc.transfer import npz
 from replaysvc.transfer.pieces import Piece, Source, Steps, Unreadable
 
@@ -56,7 +56,7 @@ def _has_discounts(specs: dict[str, Spec]) -> bool:
 
 
 def _key(path: Path, archive: npz.Archive) -> bytes:
-    return tokens.digest("episode", path.name, archive.steps, archive.checksums)
+    return stream_keys.digest("episode", path.name, archive.steps, archive.checksums)
 
 
 def find_files(directory: Path) -> list[Path]:

@@ -6,7 +6,7 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
-from replaysvc.errors import InvalidRequest, quoted
+from replaysvc.core.errors import InvalidRequest, quoted
 from replaysvc.storage.filesystem import FileSystem
 from replaysvc.storage.lock import LOCK_FILE, DirectoryLock
 from replaysvc.transfer import dreamer, minari_export

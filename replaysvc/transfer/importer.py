@@ -7,10 +7,10 @@ from functools import partial
 
 from replaysvc.client import values
 from replaysvc.client.link import Link
-from replaysvc.errors import ReplayError, SchemaError
-from replaysvc.nested import names_under
-from replaysvc.schema import Schema, Spec
-from replaysvc.settings import TableSettings
+from replaysvc.core.errors import ReplayError, SchemaError
+from replaysvc.core.nested import names_under
+from replaysvc.core.schema import Schema, Spec
+from replaysvc.core.settings import TableSettings
 from replaysvc.transfer.ledger import Ledger
 from replaysvc.transfer.pieces import Piece, Source, Steps, Unreadable, drop_first
 from replaysvc.transfer.places import Endpoint
@@ -39,7 +39,7 @@ def import_source(source: Source, target: Endpoint, capacity: int | None, tally:
     specs = _commonest_specs(pending, tally)
     agree = partial(target.agree_on_actions, source.action_leads_to_row, tally, resuming=tally.already > 0)
     if specs is None:
-        if tally.already:  # release 0.1 recorded nothing, and running its import again mends that
+        if tally.already:  # release 0.1 recorded nothing, and running its import again repairs that
             agree()
         return
     settings = TableSettings(

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from replaysvc import tokens
 from replaysvc.client.link import Link
+from replaysvc.core import stream_keys
 from replaysvc.transfer.pieces import Piece
 from replaysvc.transfer.places import Endpoint
 from replaysvc.v1 import replay_pb2 as pb
@@ -24,7 +24,7 @@ class PlannedStream:
 
     def replan(self, plan: pb.ImportPlan) -> None:
         self.keys[plan.keep :] = [
-            plan.keys[at : at + tokens.SIZE] for at in range(0, len(plan.keys), tokens.SIZE)
+            plan.keys[at : at + stream_keys.SIZE] for at in range(0, len(plan.keys), stream_keys.SIZE)
         ]
         self.starts[plan.keep :] = itertools.accumulate(plan.lengths, initial=self.starts[plan.keep])
 
@@ -66,7 +66,7 @@ class Ledger:
         """Make sure that the table knows where `chain[at]` goes. A new stream goes to `shard`."""
         piece = chain[at]
         slot = self._begun.get(piece.key) or (self._slot_after(chain[at - 1]) if at else None)
-        stream, number = slot = slot or Slot(PlannedStream(shard, tokens.for_import(piece.key)), 0)
+        stream, number = slot = slot or Slot(PlannedStream(shard, stream_keys.for_import(piece.key)), 0)
         # The last piece of a stream may have grown since it was planned.
         if (
             stream.keys[number : number + 1] != [piece.key]

@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from replaysvc import tokens
-from replaysvc.errors import InvalidRequest, quoted
-from replaysvc.schema import EPISODE_FLAGS, Schema, Spec, check_specs
+from replaysvc.core import stream_keys
+from replaysvc.core.errors import InvalidRequest, quoted
+from replaysvc.core.schema import EPISODE_FLAGS, Schema, Spec, check_specs
 from replaysvc.transfer.pieces import Piece, Source, Steps, Unreadable
 from replaysvc.transfer.report import Tally
 
@@ -215,7 +215,7 @@ def scan(directory: Path, tally: Tally) -> Source:
                 except Unreadable as problem:
                     source.break_chain(f"{label}: {problem}")
                     continue
-                key = tokens.digest("minari", dataset.id, number, transitions, fingerprint)
+                key = stream_keys.digest("minari", dataset.id, number, transitions, fingerprint)
                 source.chains[-1].append(_Episode(label, key, transitions + 1, (number,), dataset, number))
     except Unreadable as problem:
         raise InvalidRequest(f"The Minari dataset in {folder} cannot be read: {problem}.") from None

@@ -9,14 +9,15 @@ from typing import Any
 import numpy as np
 
 from replaysvc.client.values import count_steps
-from replaysvc.errors import InvalidRequest, SchemaError, quoted
-from replaysvc.nested import names_under, unflatten
-from replaysvc.schema import EPISODE_FLAGS, Array, Schema
-from replaysvc.settings import TableSettings
+from replaysvc.core.errors import InvalidRequest, SchemaError, quoted
+from replaysvc.core.nested import names_under, unflatten
+from replaysvc.core.schema import EPISODE_FLAGS, Array, Schema
+from replaysvc.core.settings import TableSettings
+from replaysvc.engine.offline import Stretch
 from replaysvc.transfer.minari import METADATA
 from replaysvc.transfer.pieces import SLICE_BYTES, Steps, joined, part_of, widened
 from replaysvc.transfer.report import Tally
-from replaysvc.transfer.stored import StoredTable, Stretch
+from replaysvc.transfer.stored import StoredTable
 
 # Minari writes whole episodes.
 _EXPORTED_EPISODE_BYTES = 1 << 30
@@ -134,7 +135,7 @@ def export(table: StoredTable, directory: Path, name: str, tally: Tally) -> None
                 infos=_nested({key: rows[key] for key in roles.extra}),
             )
 
-    data = directory.absolute() / "data"  # Minari fails to measure a relative one
+    data = directory.absolute() / "data"  # Minari fails to measure the size of a relative path
     actions = roles.actions(example)
     if minari.__version__ == "0.5.3":
         raise InvalidRequest(

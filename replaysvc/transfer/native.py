@@ -7,68 +7,65 @@ from pathlib import Path
 
 import numpy as np
 
-from replaysvc import step_ids, tokens, wire
 from replaysvc.client.link import Link
 from replaysvc.client.table import Table
 from replaysvc.client.values import count_steps
-from replaysvc.engine.backup import Part
-from replaysvc.engine.store import TABLE_DIRECTORY
-from replaysvc.errors import InvalidRequest, SchemaError, quoted
-from replaysvc.storage.block import MARK
-from replaysvc.storage.directory import TEMPORARY
+from replaysvc.core import step_ids, stream_keys
+from replaysvc.core.errors import InvalidRequest, SchemaError, quoted
+from replaysvc.engine.offline import OfflineTable, Stretch, is_table_folder
+from replaysvc.protocol import wire
+from replaysvc.protocol.wire import CopyMessage
 from replaysvc.transfer.pieces import drop_first
 from replaysvc.transfer.places import Endpoint, reach
 from replaysvc.transfer.report import Tally
-from replaysvc.transfer.stored import SHARD_FOLDER, StoredShard, StoredTable, Stretch
+from replaysvc.transfer.stored import SHARD_FOLDER, StoredTable
 from replaysvc.transfer.writers import Writers
 from replaysvc.v1 import replay_pb2 as pb
 
-_OWED, _SETTLED = tokens.digest("priorities owed"), tokens.digest("priorities copied")
+_OWED, _SETTLED = stream_keys.digest("priorities owed"), stream_keys.digest("priorities copied")
 _RECEIPT = b"RESTORED"
 _STREAMS_PER_RECEIPT = 32768
 
 
-def download(shard: Link) -> Generator[Part, None, None]:
-    """The parts of a live table, as it is when the first is taken."""
+def download(shard: Link) -> Generator[CopyMessage, None, None]:
+    """The messages of a live table, as it is when the first is taken."""
     shard.describe()  # waits for a server that is starting, as a streaming call does not
     with contextlib.closing(shard.transport.start("Backup")) as call:
         while True:
-            part, payload = call.exchange(pb.TableRequest(table=shard.name))
-            yield part, payload
-            if part.last:
+            message, payload = call.exchange(pb.TableRequest(table=shard.name))
+            yield message, payload
+            if message.last:
                 return
 
 
-def _upload(header: pb.CopyPart, parts: Iterator[Part], shard: Link, tally: Tally) -> None:
+def _upload(header: pb.CopyPart, messages: Iterator[CopyMessage], shard: Link, tally: Tally) -> None:
     header.info.table = shard.name
     with contextlib.closing(shard.transport.start("Restore")) as call:
         call.exchange(header)
-        for part, payload in parts:
-            for problem in part.damage:
+        for message, payload in messages:
+            for problem in message.damage:
                 tally.skip(problem)
-            steps = len(payload[0]) // MARK.itemsize if payload else 0
-            call.exchange(part, payload)
+            steps = len(payload[0]) // wire.MARK_BYTES if payload else 0
+            call.exchange(message, payload)
             tally.advance(steps)
 
 
-def _copy(sources: Sequence[Iterator[Part]], shards: Sequence[Link], activity: str, tally: Tally) -> None:
-    headers = [next(parts)[0] for parts in sources]  # so that shards are frozen at nearly one moment
+def _copy(
+    sources: Sequence[Iterator[CopyMessage]], shards: Sequence[Link], activity: str, tally: Tally
+) -> None:
+    headers = [next(messages)[0] for messages in sources]  # so that shards are frozen at nearly one moment
     tally.begin(activity, sum(header.steps for header in headers))
-    for header, parts, shard in zip(headers, sources, shards, strict=True):
-        _upload(header, parts, shard, tally)
+    for header, messages, shard in zip(headers, sources, shards, strict=True):
+        _upload(header, messages, shard, tally)
     # What was counted includes evicted steps that share a chunk with live ones.
     tally.steps = sum(len(Table(shard)) for shard in shards)
 
 
-def back_up(sources: Sequence[Iterator[Part]], name: str, directory: Path, tally: Tally) -> None:
+def back_up(sources: Sequence[Iterator[CopyMessage]], name: str, directory: Path, tally: Tally) -> None:
     """`directory` may hold backups of other tables."""
     folders = [directory / SHARD_FOLDER.format(number) for number in range(len(sources))]
     for path in directory.glob("[!.]*"):
-        ours = (
-            path in folders
-            if len(sources) > 1
-            else TABLE_DIRECTORY.fullmatch(path.name.removesuffix(TEMPORARY))
-        )
+        ours = path in folders if len(sources) > 1 else is_table_folder(path.name)
         if not ours and path.name != "lost+found":
             raise InvalidRequest(
                 f"{directory} holds {quoted(path.name)}. Export to a new or empty directory."
@@ -99,19 +96,19 @@ def restore(table: StoredTable, target: Endpoint, capacity: int | None, tally: T
     _copy([_with_receipt(shard) for shard in table.shards], target.shards, "Restoring", tally)
 
 
-def _with_receipt(shard: StoredShard) -> Iterator[Part]:
+def _with_receipt(shard: OfflineTable) -> Iterator[CopyMessage]:
     """A table forgets a restored stream once it is evicted, so a plan notes how far each one came."""
     streams = [
-        stream for stream in shard.frozen.streams if stream.next and not tokens.is_imported(stream.token)
+        stream for stream in shard.frozen.streams if stream.next and not stream_keys.is_imported(stream.token)
     ]
-    for part, payload in shard.parts():
-        if part.last:
+    for message, payload in shard.messages():
+        if message.last:
             for first in range(0, len(streams), _STREAMS_PER_RECEIPT):
                 some = streams[first : first + _STREAMS_PER_RECEIPT]
                 keys, lengths = b"".join(s.token for s in some), [s.next for s in some]
-                token = _RECEIPT + tokens.digest(keys)[len(_RECEIPT) :]
+                token = _RECEIPT + stream_keys.digest(keys)[len(_RECEIPT) :]
                 yield pb.CopyPart(plans=[pb.ImportPlan(token=token, keys=keys, lengths=lengths)]), ()
-        yield part, payload
+        yield message, payload
 
 
 def _restored(found: pb.Imports) -> Iterator[tuple[bytes, int]]:
@@ -119,7 +116,7 @@ def _restored(found: pb.Imports) -> Iterator[tuple[bytes, int]]:
     for plan in found.plans:
         if plan.token.startswith(_RECEIPT):
             for number, position in enumerate(plan.lengths):
-                yield plan.keys[number * tokens.SIZE : (number + 1) * tokens.SIZE], position
+                yield plan.keys[number * stream_keys.SIZE : (number + 1) * stream_keys.SIZE], position
 
 
 @dataclasses.dataclass
@@ -130,7 +127,7 @@ class _Destination:
     token: bytes
     position: int = 0
     number: int | None = None
-    had: int = 0  # its position before this run
+    had: int = 0  # the stream's position before this import
 
 
 def _merge(
@@ -149,7 +146,7 @@ def _merge(
     tally.already = sum(stretch.stop - stretch.start for stretch in stretches) - sum(incoming)
     target.warn_of_overflow(incoming, tally)
     # Priorities go last. A plan with no stream notes that they are owed, in case this run is cut short.
-    owed = tokens.digest("merge", *(shard.frozen.info.table_id for shard in table.shards))
+    owed = stream_keys.digest("merge", *(shard.frozen.info.table_id for shard in table.shards))
     if not any(incoming) and not any(plan.token == owed and plan.keys == _OWED for plan in found[0].plans):
         return
     _note(target.shards[0], owed, _OWED)
@@ -186,12 +183,12 @@ def _choose_destinations(
         for stream in one.streams
     }
     restored = dict(sorted(entry for one in found for entry in _restored(one)))
-    by_token: dict[bytes, list[Stretch]] = {}
+    by_key: dict[bytes, list[Stretch]] = {}
     for stretch in stretches:
-        by_token.setdefault(stretch.stream.token, []).append(stretch)
+        by_key.setdefault(stretch.stream.token, []).append(stretch)
     destinations, incoming = {}, dict.fromkeys(shards, 0)
-    for token, own in by_token.items():
-        marked = tokens.for_import(token)
+    for token, own in by_key.items():
+        marked = stream_keys.for_import(token)
         emptiest = min(shards, key=incoming.__getitem__)
         to = (
             present.get(token)
@@ -223,10 +220,10 @@ def _copy_priorities(
     table_ids = {shard: shard.describe().id for shard in shards}
     for stretch in stretches:
         to, source = destinations[stretch.stream.token], stretch.shard
-        start = stretch.start if tokens.is_imported(to.token) else max(stretch.start, to.had)
+        start = stretch.start if stream_keys.is_imported(to.token) else max(stretch.start, to.had)
         priorities = source.frozen.priorities(stretch.stream.id, start, stretch.stop)
         if priorities is not None and to.number is not None and len(priorities):
-            place = np.array([[to.number], [tokens.tag_of(to.token)], [start]])
+            place = np.array([[to.number], [stream_keys.tag_of(to.token)], [start]])
             ids = step_ids.expand(step_ids.pack(table_ids[to.shard], *place), len(priorities))
             Table(to.shard).update(ids[0], priorities=priorities)
     for shard in shards:

@@ -16,9 +16,9 @@ from typing import IO, Any, NamedTuple
 
 import numpy as np
 
-from replaysvc import limits
-from replaysvc.errors import SchemaError, quoted
-from replaysvc.schema import Array, Spec, check_specs
+from replaysvc.core import limits
+from replaysvc.core.errors import SchemaError, quoted
+from replaysvc.core.schema import Array, Spec, check_specs
 from replaysvc.transfer.pieces import SLICE_BYTES, Steps, Unreadable
 
 _MAX_HEADER_BYTES = 8192

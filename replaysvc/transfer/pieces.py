@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from replaysvc.client.values import count_steps
-from replaysvc.schema import Array, Spec
+from replaysvc.core.schema import Array, Spec
 
 Steps = dict[str, Array]  # with a leading time axis
 SLICE_BYTES = 16 << 20

@@ -8,19 +8,19 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TypeAlias
 
-import replaysvc
-from replaysvc import limits, wire
+from replaysvc.client import store as stores
 from replaysvc.client.description import Description
 from replaysvc.client.link import Link
 from replaysvc.client.shards.transport import ShardedTransport
 from replaysvc.client.store import Store
 from replaysvc.client.table import Table
-from replaysvc.credentials import FilePath
-from replaysvc.errors import InvalidRequest, SettingsError, TableNotFound, quoted
-from replaysvc.paths import as_path
-from replaysvc.policies import share_of
-from replaysvc.schema import Spec
-from replaysvc.settings import CONVENTIONS, TableSettings
+from replaysvc.core import limits
+from replaysvc.core.errors import InvalidRequest, SettingsError, TableNotFound, quoted
+from replaysvc.core.paths import FilePath, as_path
+from replaysvc.core.schema import Spec
+from replaysvc.core.settings import CONVENTIONS, TableSettings
+from replaysvc.core.shares import share_of
+from replaysvc.protocol import wire
 from replaysvc.transfer.report import Tally
 from replaysvc.v1 import replay_pb2 as pb
 
@@ -59,7 +59,7 @@ class Endpoint:
         except TableNotFound:
             return None
 
-    def check_and_settle(self) -> int:
+    def check_and_deliver(self) -> int:
         """Raise unless the table exists, and let the steps and updates given to its store reach it.
 
         Return the steps that a rate limit or a full Fifo table holds back.
@@ -126,7 +126,7 @@ class Endpoint:
                 where = f" at {shard.transport.name}" if len(self.shards) > 1 else ""
                 outcome = (
                     "Its writers will wait until learners have taken the excess."
-                    if settings.is_queue
+                    if settings.selector.consumes
                     else f"The oldest {steps + present - capacity:,} will be evicted."
                 )
                 tally.warn(
@@ -144,10 +144,10 @@ def reach(place: Place, name: str) -> Iterator[Endpoint]:
         elif isinstance(place, Store):
             link = place._link(name)
         elif directory := directory_of(place):
-            link = opened.enter_context(replaysvc.open(directory))._link(name)
+            link = opened.enter_context(stores.open(directory))._link(name)
         elif isinstance(place, str | list | tuple):
             addresses = place.split(",") if isinstance(place, str) else place
-            link = opened.enter_context(replaysvc.connect(addresses))._link(name)
+            link = opened.enter_context(stores.connect(addresses))._link(name)
         else:
             raise InvalidRequest(
                 f"Expected an address, a directory, a store or a table, not {quoted(place)}."

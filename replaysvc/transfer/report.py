@@ -7,19 +7,26 @@ from typing import NoReturn
 from tqdm import tqdm
 from typing_extensions import Self
 
-from replaysvc.client.interrupts import check_interrupt
+from replaysvc.core.interrupts import check_interrupt
 
 logger = logging.getLogger("replaysvc.transfer")
 
 
 @dataclass(frozen=True)
 class Report:
-    """The outcome of an import or an export."""
+    """The outcome of an import or an export.
+
+    Attributes:
+        format: The format that was read or written.
+        steps: The steps that this call copied.
+        already: The source's steps that the table had taken in before.
+        skipped: A line for each damaged or mismatched file, with its name and the cause.
+    """
 
     format: str
-    steps: int  # copied by this call
-    already: int  # of the source's steps, those that the table had taken in before
-    skipped: tuple[str, ...]  # one line for each damaged or mismatched file, with its name
+    steps: int
+    already: int
+    skipped: tuple[str, ...]
 
 
 class Tally:

@@ -7,14 +7,14 @@ from typing_extensions import Self
 
 from replaysvc.client.link import Link
 from replaysvc.client.table import Table
-from replaysvc.client.writer import Writer
+from replaysvc.client.write.writer import Writer
 
 _OPEN_AT_ONCE = 64  # each has a thread and a call
 
 
 class Writers:
     def __init__(self) -> None:
-        self._open: dict[bytes, Writer] = {}  # by token, the one in use last
+        self._open: dict[bytes, Writer] = {}  # by stream key, with the most recently used last
 
     def switch_to(self, shard: Link, token: bytes, worker: int | str) -> Writer:
         if self._open and (latest := next(reversed(self._open))) != token:

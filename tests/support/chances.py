@@ -7,7 +7,7 @@ import numpy as np
 from scipy.stats import chisquare
 
 from replaysvc import Mixture, Prioritized, Recency
-from replaysvc.settings import TableSettings
+from replaysvc.core.settings import TableSettings
 
 
 def assert_frequencies(drawn, chances):
@@ -48,7 +48,7 @@ class Mirror:
         self.writers[worker].flush()
         self.lengths[worker] += count
         settings = TableSettings(**vars(self.table.settings))
-        initial = getattr(settings.prioritized, "initial", None)
+        initial = getattr(settings.selector.prioritized, "initial", None)
         for position in t.tolist():
             self.arrivals[worker, position] = self.inserted
             self.priorities[worker, position] = self.largest if initial is None else initial
@@ -113,7 +113,13 @@ class Mirror:
         assert_frequencies(drawn, chances)
         exact = np.array([chances[window] for window in drawn])
         np.testing.assert_allclose(batch.probability, exact, rtol=rtol)
-        beta = 0 if settings.prioritized is None else settings.prioritized.beta if beta is None else beta
+        beta = (
+            0
+            if settings.selector.prioritized is None
+            else settings.selector.prioritized.beta
+            if beta is None
+            else beta
+        )
         weights = (len(chances) * exact) ** -beta
         np.testing.assert_allclose(batch.weight, weights / weights.max(), rtol=1e-5)
         return drawn

@@ -41,7 +41,7 @@ def run_child(method, target, *arguments):
 
 
 def forget_everywhere(address):
-    from replaysvc.client.remote import SURVIVES_FORKS
+    from replaysvc.client.transport.grpc_forks import SURVIVES_FORKS
 
     method = "fork" if SURVIVES_FORKS else "forkserver"  # whose children leave in the same way
     table = replaysvc.connect(address, timeout=60).table("train")

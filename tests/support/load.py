@@ -23,7 +23,7 @@ WORKERS = range(3)
 
 
 class Load:
-    """Small chunks and a small capacity, so that some file is always being sealed, folded or deleted."""
+    """Small chunks and a small capacity, so that some file is always being sealed, compacted or deleted."""
 
     def __init__(self, address):
         self.batches = self.update_flushes = 0

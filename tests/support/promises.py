@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from replaysvc.client.local import LocalTransport
 from replaysvc.client.store import Store
+from replaysvc.client.transport.local import LocalTransport
 from replaysvc.engine.store import Engine
 from replaysvc.sampling.reservoir import NO_THRESHOLD, SpliceSample
 from tests.support.steps import assert_steps, check_windows, make_steps
@@ -119,7 +119,7 @@ def _check_range(table, state, stream, start, stop, promise):
     check_whole_values(steps)
     oldest = np.array([promise.flushed_versions.get(step, 0) for step in steps_of(steps)])
     found = {"value": steps["version"]}
-    if state.meta.settings.prioritized:
+    if state.meta.settings.selector.prioritized:
         index = state.contents.index
         found["priority"] = (
             index.priorities.take(index.slots(np.full(stop - start, stream.id), steps["t"])) - 1

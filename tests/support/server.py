@@ -12,7 +12,11 @@ from tests.support.waiting import wait_until
 
 
 def clean_environment(**variables):
-    return {key: value for key, value in os.environ.items() if not key.startswith("REPLAYSVC_")} | variables
+    return {
+        key: value
+        for key, value in os.environ.items()
+        if not key.startswith("REPLAYSVC_") or key == "REPLAYSVC_CHECK_LOCKS"
+    } | variables
 
 
 def run_cli(*arguments, **variables):
@@ -98,3 +102,4 @@ class ServerProcess:
 
     def __exit__(self, *exception):
         self.kill()
+        assert "Lock violation" not in self.log

@@ -8,8 +8,9 @@ import sys
 import tempfile
 from pathlib import Path
 
-from replaysvc import InvalidRequest, Prioritized, Reservoir, SamplesPerInsert, tokens
-from replaysvc.engine import imports
+from replaysvc import InvalidRequest, Prioritized, Reservoir, SamplesPerInsert
+from replaysvc.core import stream_keys
+from replaysvc.engine.write import imports
 from replaysvc.v1 import replay_pb2 as pb
 from tests.support.promises import MUTABLE, check_sample, check_whole_values, steps_of
 from tests.support.simulated_disk import SimulatedDisk
@@ -23,7 +24,7 @@ OPTIONS = {
     "reservoir": Reservoir(32, splice=16, seed=11),
     "limiter": SamplesPerInsert(2, min_steps=10, tolerance=1e6),
 }
-UPDATES = [(0, 48, 64), (0, 50, 58), (0, 66, 70), (1, 2, 5)]  # the first two are folded
+UPDATES = [(0, 48, 64), (0, 50, 58), (0, 66, 70), (1, 2, 5)]  # the first two are compacted
 SCRIPT = [
     ("create", "main", 70, OPTIONS),
     ("write", 0, 101),
@@ -42,7 +43,7 @@ VERSIONS = {
     for version, (worker, start, stop) in enumerate(UPDATES, 1)
     for position in range(start, stop)
 }
-PLAN = pb.ImportPlan(token=tokens.for_import(bytes(16)), keys=bytes(16), lengths=[7])
+PLAN = pb.ImportPlan(token=stream_keys.for_import(bytes(16)), keys=bytes(16), lengths=[7])
 
 
 def read_files(path):

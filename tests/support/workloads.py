@@ -6,8 +6,8 @@ from unittest import mock
 import pytest
 
 from replaysvc import Prioritized, Reservoir, SamplesPerInsert, StorageError, TableNotFound
-from replaysvc.engine.patching import Patching
-from replaysvc.engine.upkeep import Upkeep
+from replaysvc.engine.maintenance.maintainer import Maintainer
+from replaysvc.engine.write.patching import Patching
 from tests.support.promises import MUTABLE, InspectedStore, Promise, rewrite, steps_of, versioned_steps
 
 _LIMITER = SamplesPerInsert(2, min_steps=10, tolerance=1e6)
@@ -69,7 +69,7 @@ WORKLOADS = {
 @pytest.fixture
 def no_background_work():
     """All file work then happens inside flushes, so that a workload makes the same calls every time."""
-    with mock.patch.object(Upkeep, "_run"), mock.patch.object(Patching, "_run"):
+    with mock.patch.object(Maintainer, "_run"), mock.patch.object(Patching, "_run"):
         yield
 
 

@@ -1,4 +1,4 @@
-"""The exhaustive form of tests/test_crashes.py and tests/test_disk_errors.py."""
+"""The exhaustive form of tests/engine/test_crashes.py and tests/engine/test_disk_errors.py."""
 
 import errno
 import os

@@ -11,11 +11,10 @@ import pytest
 from prometheus_client import generate_latest
 
 import replaysvc
-from replaysvc.engine.picking import DrawRequest
-from replaysvc.engine.stats import table_stats
+from replaysvc.engine.read.request import DrawRequest, WindowRequest
 from replaysvc.engine.store import Engine
-from replaysvc.engine.waiting import Caller
-from replaysvc.engine.window_request import WindowRequest
+from replaysvc.engine.table.stats import table_stats
+from replaysvc.engine.table.waiting import Caller
 from replaysvc.server.web import episodes, spreads, window
 from replaysvc.server.web.activity import Activity
 from replaysvc.server.web.metrics import Metrics
@@ -63,7 +62,7 @@ def test_the_work_does_not_grow_with_the_table(engine):
         return window.look(table, stream=None, start=None, length=77, containing="")
 
     draw()
-    assert state.ready_shape() is None, "a draw had the whole index walked"
+    assert state.selection.ready_shape() is None, "a draw had the whole index walked"
     found, spread = episodes.latest(table), spreads.priorities(state)
     assert (found["searched"], found["return"]) == (200_000, [100] * 1000)
     assert (spread["count"] <= 65_536, spread["whole"]) == (True, False)

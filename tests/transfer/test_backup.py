@@ -8,7 +8,7 @@ import pytest
 
 import replaysvc
 from replaysvc import Prioritized, Reservoir
-from replaysvc.engine import backup
+from replaysvc.engine.read import backup
 from replaysvc.engine.verify import verify
 from replaysvc.storage.block import MARK
 from replaysvc.transfer import export_data, import_data, native
@@ -201,7 +201,7 @@ def test_a_backup_holds_still_while_its_table_is_rewritten_and_evicted(backend, 
     parts = native.download(table._link)
     header = next(parts)
     ids = table.sample(60, 20).step_ids
-    for value in range(20):  # enough to fold the patches
+    for value in range(20):  # enough to compact the patches
         table.update(ids, {"latent": np.random.default_rng(value).random((60, 20, 3))}, np.ones((60, 20)))
     table.flush()
     writer.extend(make_steps(1, 330, 1000) | {"latent": np.zeros((670, 3), np.float32)})
@@ -359,7 +359,7 @@ BAD_COPIES = {
 def test_a_bad_upload_is_refused_and_leaves_nothing(shared_server, saved, fault):
     with native.reach(shared_server.address, "train") as target:
         with open_table(saved[0], "train") as table:
-            parts = [(part, list(payload)) for part, payload in table.shards[0].parts()]
+            parts = [(part, list(payload)) for part, payload in table.shards[0].messages()]
         BAD_COPIES[fault](parts)
         call = target.shards[0].transport.start("Restore")
         with pytest.raises(ValueError):

@@ -8,10 +8,10 @@ from typing import Any
 
 from replaysvc.client.shards.group import Group
 from replaysvc.client.shards.shard import Shard
-from replaysvc.client.transport import Call, Reply
+from replaysvc.client.transport.base import Call, Reply
 from replaysvc.codec import Bytes
-from replaysvc.errors import Closed, ReplayError, TableNotFound, Unavailable
-from replaysvc.settings import TableSettings
+from replaysvc.core.errors import Closed, ReplayError, TableNotFound, Unavailable
+from replaysvc.core.settings import TableSettings
 from replaysvc.v1 import replay_pb2 as pb
 
 

@@ -5,16 +5,16 @@ from typing import Any
 
 import numpy as np
 
-from replaysvc.client.interrupts import pause
 from replaysvc.client.shards import merging, planning
 from replaysvc.client.shards.calls import GroupCall, parse_settings
 from replaysvc.client.shards.group import Group, queue_refusal, reference
 from replaysvc.client.shards.shard import Shard
-from replaysvc.client.transport import Reply
-from replaysvc.errors import NotEnoughData, SettingsError, TableNotFound, Unavailable, quoted
-from replaysvc.sampling.limiter import batches_ahead
-from replaysvc.sampling.windows import Shape, no_window_message
-from replaysvc.settings import TableSettings
+from replaysvc.client.transport.base import Reply
+from replaysvc.core.errors import NotEnoughData, SettingsError, TableNotFound, Unavailable, quoted
+from replaysvc.core.rate_limit import batches_ahead
+from replaysvc.core.retry import Backoff, Deadline
+from replaysvc.core.settings import TableSettings
+from replaysvc.core.shape import Shape, no_window_message
 from replaysvc.v1 import replay_pb2 as pb
 
 # A wait ends when every shard has answered, and an idle one answers only when its time is up.
@@ -42,22 +42,22 @@ class DrawCall(GroupCall):
 
     def receive(self) -> Reply:
         request, _ = self._requests.popleft()
-        deadline = time.monotonic() + request.draw.wait_seconds
+        deadline = Deadline(request.draw.wait_seconds)
         asking = pb.MeasureRequest(draw=request.draw, length=2)
         if self._windows:
             asking.length, asking.within_episode = request.length, request.within_episode
         else:
             asking.frame_stack, asking.wants_possible = request.frame_stack, request.without_replacement
-        wait, races, short_of_windows = _FIRST_WAIT_SECONDS, 0, False
+        wait, races, short_of_windows = _FIRST_WAIT_SECONDS, Backoff(0.1), False
         while True:
-            asking.wants_longest = time.monotonic() >= deadline and short_of_windows
+            asking.wants_longest = deadline.passed and short_of_windows
             measures = self._recent_measures(request.draw) or self._measure_anew(asking)
             try:
                 return self._draw(request, measures)
             except _Short as short:
                 self._reusable_until = 0
                 short_of_windows = not any(sum(measured.counts) for measured in measures.values())
-                if time.monotonic() >= deadline:
+                if deadline.passed:
                     if asking.wants_longest or not short_of_windows:
                         raise NotEnoughData(str(short)) from None
                     asking.needs_steps = 0
@@ -66,11 +66,10 @@ class DrawCall(GroupCall):
                 asking.draw.wait_seconds, wait = wait, min(2 * wait, _LONGEST_WAIT_SECONDS)
             except (NotEnoughData, TableNotFound, Unavailable, SettingsError):
                 # A shard changed or fell between the two rounds, or a change of settings is under way.
-                races += 1
-                if races == _RACES:
+                if races.count == _RACES:
                     raise
                 asking.needs_steps = self._reusable_until = 0
-                pause(0.005 * races)
+                races.pause()
 
     def _measure_anew(self, asking: pb.MeasureRequest) -> dict[Shard, pb.Measures]:
         self._measures = self._measure(asking)
@@ -102,14 +101,14 @@ class DrawCall(GroupCall):
         requests, members = {}, list(by_shard)
         for index, charge in zip(used, charges.tolist(), strict=True):
             own = sources[shards == index]
-            requests[members[index]] = part = type(request)()
-            part.CopyFrom(request)
-            part.draw.batch_size, part.draw.wait_seconds = len(own), 0
-            part.draw.seed.extend([index] if draw.seed else [])
+            requests[members[index]] = own_request = type(request)()
+            own_request.CopyFrom(request)
+            own_request.draw.batch_size, own_request.draw.wait_seconds = len(own), 0
+            own_request.draw.seed.extend([index] if draw.seed else [])
             plan = pb.Plan(
                 sources=own[own >= 0].astype(np.uint8).tobytes(), shares=shares[index], charge=charge
             )
-            part.draw.plan.CopyFrom(plan)
+            own_request.draw.plan.CopyFrom(plan)
         replies, failures = self._exchange_all(self._method, requests)
         for error in failures.values():
             raise error
@@ -117,11 +116,11 @@ class DrawCall(GroupCall):
             raise TableNotFound(f"The table {quoted(draw.table)} was deleted during the call.")
 
         order = np.argsort(np.argsort(shards, kind="stable"))
-        part = settings.prioritized
-        beta = 0.0 if part is None else draw.beta if draw.HasField("beta") else part.beta
+        priorities = settings.selector.prioritized
+        beta = 0.0 if priorities is None else draw.beta if draw.HasField("beta") else priorities.beta
         if self._windows:
             merged = merging.merge_windows(list(replies.values()), order, beta)
-            if settings.limiter and not draw.evaluation:  # a shard judges by its own rows alone
+            if settings.limiter and not draw.evaluation:  # each shard knew only its own rows' cost
                 merged[0].prefetch = batches_ahead(settings.limiter, cost)
         else:
             merged = merging.merge_transitions(
@@ -135,7 +134,7 @@ class DrawCall(GroupCall):
     ) -> None:
         draw = request.draw
         table = f"table {quoted(draw.table)}"
-        if settings.is_queue:
+        if settings.selector.consumes:
             raise queue_refusal()
         if not any(sum(measured.counts) for measured in measures):
             shape = (

@@ -2,25 +2,26 @@
 
 import contextlib
 import json
-import time
 from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any
 
-from replaysvc import wire
-from replaysvc.client.background import in_background
-from replaysvc.client.interrupts import pause
-from replaysvc.client.remote import RemoteTransport
 from replaysvc.client.shards.shard import Shard
-from replaysvc.client.transport import Unsupported
-from replaysvc.errors import SchemaError, SettingsError, TableNotFound, Unavailable, quoted
-from replaysvc.schema import Schema
+from replaysvc.client.transport.base import Unsupported
+from replaysvc.client.transport.remote import RemoteTransport
+from replaysvc.core.errors import SchemaError, SettingsError, TableNotFound, Unavailable, quoted
+from replaysvc.core.retry import Deadline, retry
+from replaysvc.core.schema import Schema
+from replaysvc.core.threads import waiting_pool
+from replaysvc.protocol import wire
 from replaysvc.v1 import replay_pb2 as pb
 
 Infos = dict[Shard, pb.TableInfo]
 
 
 class Group:
+    """It has no lock: each thing that it remembers is only a hint, and is replaced in one step."""
+
     def __init__(self, remotes: Sequence[RemoteTransport], timeout: float) -> None:
         self.shards = [Shard(remote) for remote in remotes]
         self.timeout = timeout
@@ -36,18 +37,14 @@ class Group:
         self, method: str, request: Any, shards: Iterable[Shard] | None = None, timeout: float | None = None
     ) -> dict[Shard, Any]:
         """The replies of the shards that are up and have the table. It waits until at least one is up."""
-        deadline = time.monotonic() + (self.timeout if timeout is None else timeout)
-        while True:
-            try:
-                return self._ask_once(method, request, list(self.live() if shards is None else shards))
-            except Unavailable:
-                if time.monotonic() >= deadline:
-                    raise
-            pause(0.1)
+        deadline = Deadline(self.timeout if timeout is None else timeout)
+        return retry(
+            lambda: self._ask_once(method, request, list(self.live() if shards is None else shards)), deadline
+        )
 
     def _ask_once(self, method: str, request: Any, shards: list[Shard]) -> dict[Shard, Any]:
         replies, misses = {}, []
-        asked = {shard: in_background(partial(shard.ask, method, request)) for shard in shards}
+        asked = {shard: waiting_pool.get().submit(partial(shard.ask, method, request)) for shard in shards}
         for shard, answer in asked.items():
             try:
                 replies[shard] = answer.result()
@@ -73,7 +70,7 @@ class Group:
         return self.ask("DescribeTable", pb.TableRequest(table=table), timeout=timeout)
 
     def holder(self, table: str, table_id: int) -> Shard | None:
-        """The shard whose part of a table has this id now, or None if that part is gone.
+        """The shard on which a table has this id now, or None if none has.
 
         It is looked up anew for each connection, since restarted shards may swap addresses.
         """
@@ -93,12 +90,12 @@ class Group:
                 self.ask("CheckWritable", pb.TableRequest(table=table), [shard])
 
     def spread(self, infos: Infos, *, share: bool = True) -> Infos:
-        """Give every shard that is up the table and its fields, and with `share` its part of the capacity.
+        """Give every shard that is up the table and its fields, and with `share` its share of the capacity.
 
         Lowering a share evicts steps, so that comes last, when nothing is left that could be refused.
         """
         model, count = reference(infos), len(self.shards)
-        if wire.settings_from_wire(model).is_queue:
+        if wire.settings_from_wire(model).selector.consumes:
             raise queue_refusal()
         lacking = [s for s in self.live() if s not in infos or (model.fields and not infos[s].fields)]
         unshared = [s for s, info in infos.items() if share and info.shards < count and s not in lacking]

@@ -1,23 +1,21 @@
 """Write-back across shards: each step's update goes to the shard that its id names."""
 
-import os
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from replaysvc import step_ids
-from replaysvc.client.interrupts import shield
 from replaysvc.client.link import Link
 from replaysvc.client.shards.group import Group
 from replaysvc.client.shards.shard import Shard
 from replaysvc.client.shards.transport import ShardedTransport
-from replaysvc.client.transport import Call, Reply, Transport
-from replaysvc.client.update import Update
-from replaysvc.client.updater import Updater
+from replaysvc.client.transport.base import Call, Reply, Transport
+from replaysvc.client.write.update import Update
 from replaysvc.codec import Bytes
-from replaysvc.errors import Unavailable
-from replaysvc.schema import Array
+from replaysvc.core import step_ids
+from replaysvc.core.errors import Unavailable
+from replaysvc.core.interrupts import shield
+from replaysvc.core.schema import Array
 from replaysvc.v1 import replay_pb2 as pb
 
 _GLANCE_SECONDS = 0.25
@@ -88,20 +86,15 @@ class ShardedLink(Link):
         if group.last_holders.keys() >= set(np.unique(tables).tolist()):
             return tables
         group.describe(self.name)
-        if any(shard.down for shard in group.shards):  # it may have them
+        if any(shard.down for shard in group.shards):  # the unknown ids may be that shard's
             return tables
         known = np.isin(tables, np.array(list(group.last_holders), np.uint64))
         return np.where(known, tables, np.uint64(_NOBODY))
 
-    def _own_updaters(self) -> dict[int, Updater]:
-        return {
-            owner: updater for (pid, owner), updater in list(self._updaters.items()) if pid == os.getpid()
-        }
-
     def wait_for_updates(self, patience: float | None = None) -> None:
         """Except for those whose shard is down, since it serves no sample either."""
         group = self.transport.group
-        for owner, updater in self._own_updaters().items():
+        for owner, updater in self._updaters.get().copy().items():
             while (shard := group.last_holders.get(owner)) is None or not shard.down:
                 try:
                     updater.wait_until_applied(_GLANCE_SECONDS)
@@ -112,5 +105,5 @@ class ShardedLink(Link):
 
     @shield
     def flush(self, timeout: float) -> None:
-        for updater in self._own_updaters().values():
+        for updater in self._updaters.get().copy().values():
             updater.flush(timeout)

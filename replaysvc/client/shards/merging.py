@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from replaysvc.client.transport import Reply
+from replaysvc.client.transport.base import Reply
 from replaysvc.codec import Bytes
-from replaysvc.schema import Array
+from replaysvc.core.schema import Array
+from replaysvc.core.shares import importance_weights
 from replaysvc.v1 import replay_pb2 as pb
-from replaysvc.weights import importance_weights
 
 _NUMBER_BITS = 32
 _AGE_QUANTILES = {"min": min, "max": max}
@@ -30,10 +30,10 @@ def whole_table_id(info: pb.TableInfo) -> int:
     return zlib.crc32(b"".join(field.SerializeToString() for field in info.fields))
 
 
-def merge_stats(parts: Sequence[dict[str, Any]]) -> dict[str, Any]:
+def merge_stats(of_shards: Sequence[dict[str, Any]]) -> dict[str, Any]:
     merged: dict[str, Any] = {}
-    for key in dict.fromkeys(key for part in parts for key in part):
-        values = [part[key] for part in parts if key in part]
+    for key in dict.fromkeys(key for one in of_shards for key in one):
+        values = [one[key] for one in of_shards if key in one]
         if key == "capacity":  # each shard reports that of the whole table
             merged[key] = max(values)
         elif key == "long_term_ages":
@@ -57,9 +57,9 @@ def _reordered(pieces: Sequence[Bytes], order: Array) -> bytes:
     return joined.reshape(len(order), len(joined) // len(order))[order].tobytes()
 
 
-def _merge_rows(out: pb.Rows, parts: Sequence[pb.Rows], order: Array, beta: float) -> None:
+def _merge_rows(out: pb.Rows, of_shards: Sequence[pb.Rows], order: Array, beta: float) -> None:
     for name in ("step_ids", "probability", "online", "long_term"):
-        setattr(out, name, _reordered([getattr(rows, name) for rows in parts], order))
+        setattr(out, name, _reordered([getattr(rows, name) for rows in of_shards], order))
     drawn = ~np.frombuffer(out.online, bool)
     weight = np.ones(len(order), np.float32)
     weight[drawn] = importance_weights(np.frombuffer(out.probability, np.float64)[drawn], beta)

@@ -5,12 +5,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from replaysvc.errors import quoted
-from replaysvc.policies import SamplesPerInsert, Uniform, parts_of, share_of, side_shares
-from replaysvc.sampling.draw import count_possible, too_few_distinct
-from replaysvc.sampling.limiter import RateLimiter
-from replaysvc.schema import Array
-from replaysvc.settings import TableSettings
+from replaysvc.core.errors import quoted
+from replaysvc.core.policies import SamplesPerInsert
+from replaysvc.core.rate_limit import RateLimiter
+from replaysvc.core.schema import Array
+from replaysvc.core.settings import TableSettings
+from replaysvc.core.shares import count_possible, share_of, side_shares, too_few_distinct
 from replaysvc.v1 import replay_pb2 as pb
 
 
@@ -52,7 +52,7 @@ def assign(
     masses = np.array([list(shard.masses) for shard in measures])
     ranks = np.array([list(shard.ranks) for shard in measures])
     masses[ranks < ranks.max(axis=0)] = 0
-    fractions = np.array([fraction for fraction, _ in parts_of(settings.selector)])
+    fractions = np.array([fraction for fraction, _ in settings.selector.components()])
     sides = side_shares(counts.sum(axis=0).tolist(), settings.reservoir)
     totals = masses.sum(axis=0)
     shares = (
@@ -70,7 +70,7 @@ def assign(
         if rows > available.sum():
             label = f"table {quoted(measures[0].info.table)}"
             raise too_few_distinct(rows, label, int(counts.sum()), int(available.sum()))
-        uniform = settings.selector == Uniform() and settings.reservoir is None
+        uniform = settings.selector.weighs_alike and settings.reservoir is None
         shards = _distinct_shards(odds.sum(axis=1), available, rows, rng, uniform=uniform)
         return Assignment(shards, shares.argmax(axis=1)[shards], shares)
     running = odds.cumsum()

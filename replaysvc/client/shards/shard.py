@@ -6,12 +6,12 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from replaysvc.client.remote import RemoteTransport
-from replaysvc.client.sender import logger
-from replaysvc.client.transport import Call, Reply, Transport
+from replaysvc.client.transport.base import Call, Reply, Transport
+from replaysvc.client.transport.remote import RemoteTransport
+from replaysvc.client.write.sender import logger
 from replaysvc.codec import Bytes
-from replaysvc.errors import ReplayError, Unavailable
-from replaysvc.threads import start_thread
+from replaysvc.core.errors import ReplayError, Unavailable
+from replaysvc.core.threads import start_thread
 from replaysvc.v1 import replay_pb2 as pb
 
 # Together they bound how long a frozen or cut-off shard holds a learner up.
@@ -54,7 +54,7 @@ class Shard(Transport):
         self.down = False
         self._remote = remote
         self._lock = threading.Lock()
-        self._awaited: dict[Call | _Asking, float] = {}  # since when
+        self._awaited: dict[Call | _Asking, float] = {}  # with the time at which each wait began
         self._last_wait = 0.0
         self._watching = False
         self._ping_lock = threading.Lock()
@@ -71,7 +71,7 @@ class Shard(Transport):
         except Unavailable:
             if self.down or not self.check():
                 raise
-            reply = self._remote.ask(method, request, timeout)  # it is only slow
+            reply = self._remote.ask(method, request, timeout)  # it answers pings, so give it longer
         finally:
             self.end_wait(asking)
         self._set_down(None)
@@ -132,4 +132,4 @@ class Shard(Transport):
                 if due:
                     self.check()
             except ReplayError:
-                self._set_down(None)  # it answers, if only to refuse: let the callers hear that
+                self._set_down(None)  # a refusal shows that it is up, and callers should get that error

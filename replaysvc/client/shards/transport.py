@@ -2,19 +2,21 @@
 
 import contextlib
 import json
-import os
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
-from replaysvc.client.interrupts import pause
-from replaysvc.client.remote import RemoteTransport
 from replaysvc.client.shards import merging
 from replaysvc.client.shards.calls import GroupCall, parse_settings
 from replaysvc.client.shards.drawing import DrawCall
 from replaysvc.client.shards.group import Group, Infos, queue_refusal, reference
 from replaysvc.client.shards.writing import WriteCall
-from replaysvc.client.transport import Call, Reply, Transport, Unsupported
-from replaysvc.errors import InvalidRequest, TableNotFound, Unavailable, quoted
+from replaysvc.client.transport.base import Call, Reply, Transport, Unsupported
+from replaysvc.client.transport.remote import RemoteTransport
+from replaysvc.core.errors import InvalidRequest, TableNotFound, Unavailable, quoted
+from replaysvc.core.process import PerProcess
+from replaysvc.core.retry import Deadline, retry
+from replaysvc.core.settings import selector_from_plain
 from replaysvc.v1 import replay_pb2 as pb
 
 _RACES = 20
@@ -46,7 +48,7 @@ class ShardedTransport(Transport):
         super().__init__(timeout)
         self._remotes = sorted(remotes, key=lambda remote: remote.name)  # so that their order does not matter
         self.name = ",".join(remote.name for remote in self._remotes)
-        self._groups: dict[int, Group] = {}  # by process
+        self._group = PerProcess(partial(Group, self._remotes, timeout))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return ShardedTransport, (self._remotes, self.timeout)
@@ -54,8 +56,7 @@ class ShardedTransport(Transport):
     @property
     def group(self) -> Group:
         self.check_open()
-        pid = os.getpid()
-        return self._groups.get(pid) or self._groups.setdefault(pid, Group(self._remotes, self.timeout))
+        return self._group.get()
 
     def start(self, method: str) -> Call:
         if method == "Write":
@@ -91,13 +92,10 @@ class ShardedTransport(Transport):
 
 
 def _create(group: Group, request: pb.CreateTableRequest) -> Infos:
-    if parse_settings(request.settings).is_queue:
+    if parse_settings(request.settings).selector.consumes:
         raise queue_refusal()
-    for _ in range(_RACES - 1):
-        with contextlib.suppress(TableNotFound):  # it met the last shards of a table that is being deleted
-            return _create_once(group, request)
-        pause(0.05)
-    return _create_once(group, request)
+    # It may meet the last shards of a table that is being deleted.
+    return retry(partial(_create_once, group, request), Deadline(1), TableNotFound)
 
 
 def _create_once(group: Group, request: pb.CreateTableRequest) -> Infos:
@@ -116,7 +114,7 @@ def _create_once(group: Group, request: pb.CreateTableRequest) -> Infos:
 
 
 def _configure(group: Group, request: pb.ConfigureTableRequest) -> Infos:
-    if json.loads(request.settings).get("selector", {}).get("kind") == "fifo":
+    if selector_from_plain(json.loads(request.settings).get("selector", "uniform")).consumes:
         raise queue_refusal()
     group.check_writable(request.table, group.shards)
     # The shares change together with the settings, so that a larger capacity keeps what they would evict.
@@ -144,7 +142,7 @@ def _delete(group: Group, table: str) -> pb.Empty:
 
 def _declare_fields(group: Group, request: pb.DeclareFieldsRequest) -> Infos:
     infos = group.describe(request.table)
-    if not reference(infos).fields:  # the first shard settles a race between two first steps
+    if not reference(infos).fields:  # two writers may race, so the first shard decides
         infos |= group.ask("DeclareFields", request, list(infos)[:1])
     return group.spread(infos)
 

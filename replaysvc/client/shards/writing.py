@@ -1,15 +1,15 @@
 """A stream on one of several shards: which one, and how fast it may grow."""
 
-import time
 import zlib
 
 from replaysvc.client.shards import merging, planning
 from replaysvc.client.shards.calls import GroupCall, parse_settings
 from replaysvc.client.shards.group import Group
 from replaysvc.client.shards.shard import Shard
-from replaysvc.client.transport import Reply
-from replaysvc.errors import TableNotFound, Unavailable, quoted
-from replaysvc.sampling.limiter import writer_window
+from replaysvc.client.transport.base import Reply
+from replaysvc.core.errors import TableNotFound, Unavailable, quoted
+from replaysvc.core.rate_limit import queue_limit
+from replaysvc.core.retry import Backoff, Deadline
 from replaysvc.v1 import replay_pb2 as pb
 
 _WAIT_FOR_HOME_SECONDS = 4
@@ -37,7 +37,7 @@ class WriteCall(GroupCall):
             self._info = reply.info
         self._accepted, self._paced = reply.accepted, reply.window > 0
         if self._paced:
-            reply.window = writer_window(self._allowed_until - self._accepted)
+            reply.window = queue_limit(self._allowed_until - self._accepted)
         reply.stream = merging.stream_id(self._info.table_id, reply.stream)
         return reply, ()
 
@@ -52,11 +52,11 @@ class WriteCall(GroupCall):
             )
         worker = opening.worker
         home = (zlib.crc32(worker.name.encode()) if worker.HasField("name") else worker.number) % len(shards)
-        # An import resumes by its token, which only one shard knows.
+        # An import resumes by its key, which only one shard knows.
         candidates = [shards[home]] if opening.unlimited else shards[home:] + shards[:home]
-        deadline = time.monotonic() + min(_WAIT_FOR_HOME_SECONDS, group.timeout / 4)
-        while not shards[home].check() and time.monotonic() < deadline:
-            time.sleep(0.1)
+        deadline, backoff = Deadline(min(_WAIT_FOR_HOME_SECONDS, group.timeout / 4)), Backoff()
+        while not shards[home].check() and not deadline.passed:
+            backoff.pause()
         infos = group.spread(group.describe(opening.table, timeout=0))
         for shard in candidates:
             if shard in infos:
@@ -64,7 +64,7 @@ class WriteCall(GroupCall):
         raise Unavailable(f"The shard {candidates[0].name} is down.")
 
     def _allowance(self) -> int:
-        """This writer's part of the room that the whole table's rate limit leaves."""
+        """This writer's share of the room that the whole table's rate limit leaves."""
         table = self._info.table
         measures = self._measure(pb.MeasureRequest(draw=pb.Draw(table=table, batch_size=1, evaluation=True)))
         settings = parse_settings(next(iter(measures.values())).info.settings).limiter

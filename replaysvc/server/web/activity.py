@@ -7,11 +7,12 @@ from collections import deque
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from replaysvc.engine.state import TableState
+from replaysvc.core.errors import Closed, TableNotFound
+from replaysvc.core.threads import start_thread
+from replaysvc.engine.engine_table import EngineTable
 from replaysvc.engine.store import Engine
-from replaysvc.engine.stream import Stream
-from replaysvc.engine.table import EngineTable
-from replaysvc.errors import Closed, TableNotFound
+from replaysvc.engine.table.state import TableState
+from replaysvc.engine.table.streams import Stream
 
 _HISTORY_SECONDS = 300
 _WORKER_RATE_SECONDS = 5
@@ -29,7 +30,7 @@ def open_tables(engine: Engine) -> list[EngineTable]:
 
 def followed_streams(state: TableState) -> list[Stream]:
     """Every connected stream, and the newest others. A table may have a million."""
-    with state.reading():
+    with state.locks.reading():
         streams = list(state.contents.streams.values())
     older, newest = streams[:-_STREAMS_FOLLOWED], streams[-_STREAMS_FOLLOWED:]
     return [stream for stream in older if stream.writer is not None] + newest
@@ -61,7 +62,7 @@ class Activity:
         """Call once the engine has recovered, and before it takes writes."""
         self._began = time.time()
         self._note_totals()
-        threading.Thread(target=self._run, name="replaysvc-activity", daemon=True).start()
+        start_thread("activity", self._run)
 
     def stop(self) -> None:
         self._stopping.set()
@@ -92,7 +93,7 @@ class Activity:
 
     def workers(self, state: TableState) -> list[dict[str, Any]]:
         """Numbered workers in order, then named ones. Rates are None on a first look."""
-        next_stream = state.contents.next_stream
+        next_stream = state.contents.streams.next_number
         streams = followed_streams(state)
         now = _Positions(time.monotonic(), next_stream, {stream.number: stream.next for stream in streams})
         with self._lock:

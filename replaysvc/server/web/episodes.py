@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from replaysvc.engine.stream import Stream
-from replaysvc.engine.table import EngineTable
-from replaysvc.errors import InvalidRequest
-from replaysvc.schema import Array, Field
+from replaysvc.core.errors import InvalidRequest
+from replaysvc.core.schema import Array, Field
+from replaysvc.engine.engine_table import EngineTable
+from replaysvc.engine.table.streams import Stream
 from replaysvc.server.web import values
 from replaysvc.server.web.activity import followed_streams
 
@@ -77,7 +77,7 @@ def _search(table: EngineTable, stream: Stream, at_most: int, fields: list[Field
     ends = ends[ends >= begins.min(initial=len(first))]
     begins, returns, ends = (a[: len(ends)][-_EPISODES:] for a in (begins, returns, ends))
     numbers = np.full(len(ends), stream.number)
-    with table.state.reading():
+    with table.state.locks.reading():
         index = table.state.contents.index
         arrivals = index.arrivals.take(index.slots(numbers, start + ends))
     return stop - start, np.stack([numbers, start + begins, ends + 1 - begins, returns, arrivals], axis=1)

@@ -8,8 +8,8 @@ from typing import Any
 
 import uvicorn
 
-from replaysvc.credentials import TLS
 from replaysvc.engine.store import Engine
+from replaysvc.protocol.credentials import TLS
 from replaysvc.server.access import Access, is_loopback
 from replaysvc.server.web.activity import Activity
 from replaysvc.server.web.guard import Guard

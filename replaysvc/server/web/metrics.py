@@ -9,10 +9,12 @@ import prometheus_client as prometheus
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric, SummaryMetricFamily
 from prometheus_client.registry import Collector
 
-from replaysvc import __version__, wire
-from replaysvc.engine.state import TableState
-from replaysvc.engine.stats import own_capacity, table_stats
+from replaysvc import __version__
 from replaysvc.engine.store import Engine
+from replaysvc.engine.table.budget import own_capacity
+from replaysvc.engine.table.state import TableState
+from replaysvc.engine.table.stats import table_stats
+from replaysvc.protocol import wire
 from replaysvc.server.web.activity import open_tables
 
 _LATENCY_BUCKETS = (1e-4, 2.5e-4, 5e-4, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 5, 15, 60)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from replaysvc.schema import Array
+from replaysvc.core.schema import Array
 from replaysvc.server.web.values import for_json
 
 _LINES = 8

@@ -16,12 +16,21 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
-from replaysvc import __version__, limits
-from replaysvc.engine.state import TableState
-from replaysvc.engine.stats import own_capacity, table_stats
+from replaysvc import __version__
+from replaysvc.core import limits
+from replaysvc.core.errors import (
+    Closed,
+    InvalidRequest,
+    ReplayError,
+    StorageError,
+    TableNotFound,
+    Unavailable,
+)
+from replaysvc.engine.engine_table import EngineTable
 from replaysvc.engine.store import Engine
-from replaysvc.engine.table import EngineTable
-from replaysvc.errors import Closed, InvalidRequest, ReplayError, StorageError, TableNotFound, Unavailable
+from replaysvc.engine.table.budget import own_capacity
+from replaysvc.engine.table.state import TableState
+from replaysvc.engine.table.stats import table_stats
 from replaysvc.server.web import episodes, spreads, window
 from replaysvc.server.web.activity import Activity, open_tables
 from replaysvc.server.web.metrics import Metrics

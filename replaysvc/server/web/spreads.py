@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from replaysvc.engine.state import TableState
+from replaysvc.core.schema import Array
+from replaysvc.engine.table.state import TableState
 from replaysvc.sampling.index import HELD
-from replaysvc.schema import Array
 
 _BINS = 32
 _PAGES = 1024  # of the index, which is 65,536 steps
@@ -16,9 +16,9 @@ _AGES = 1 << 16
 def priorities(state: TableState) -> dict[str, Any] | None:
     """Of every step of a small table, and of a random part of a large one. None if they are not used."""
     index = state.contents.index
-    if not state.meta.settings.prioritized:
+    if not state.meta.settings.selector.prioritized:
         return None
-    with state.reading():
+    with state.locks.reading():
         if index.priorities is None:
             return None
         # A table that has shrunk uses few of its pages, so choose among the extents that are in use.
@@ -42,7 +42,7 @@ def priorities(state: TableState) -> dict[str, Any] | None:
 def sampled_ages(state: TableState) -> dict[str, Any]:
     """Of the rows of the latest training batches, in steps inserted between a row's last and its draw."""
     batches, rows = [np.empty(0)], 0
-    for ages in reversed(state.sampled_ages.copy()):
+    for ages in reversed(state.selection.sampled_ages.copy()):
         batches.append(ages)
         if (rows := rows + len(ages)) >= _AGES:
             break

@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from replaysvc import codec
-from replaysvc.engine.table import EngineTable
-from replaysvc.engine.waiting import Caller
-from replaysvc.schema import Array, Field, Schema
+from replaysvc.core.schema import Array, Field, Schema
+from replaysvc.engine.engine_table import EngineTable
+from replaysvc.engine.table.waiting import Caller
 
 _ENDINGS = ("is_last", "is_terminal", "done", "terminated", "truncated")
 

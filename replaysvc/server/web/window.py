@@ -5,12 +5,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from replaysvc.engine.picking import DrawRequest, Shortage
-from replaysvc.engine.state import TableState
-from replaysvc.engine.stream import spans_of
-from replaysvc.engine.table import EngineTable
-from replaysvc.errors import InvalidRequest, NotEnoughData
-from replaysvc.schema import Field
+from replaysvc.core.errors import InvalidRequest, NotEnoughData
+from replaysvc.core.schema import Field
+from replaysvc.engine.engine_table import EngineTable
+from replaysvc.engine.read.attempts import Shortage
+from replaysvc.engine.read.request import DrawRequest
+from replaysvc.engine.table.state import TableState
+from replaysvc.engine.table.streams import spans_of
 from replaysvc.server.web import pictures, values
 from replaysvc.server.web.activity import followed_streams
 
@@ -55,7 +56,7 @@ def _draw_as_learners_do(table: EngineTable) -> _Place | None:
     state = table.state
     request = DrawRequest(1, evaluation=True, seed=[secrets.randbits(64)])
     with table.picker.locked(request):
-        if (shape := state.ready_shape()) is None:
+        if (shape := state.selection.ready_shape()) is None:
             return None
         try:
             picked = table.picker.pick(request, shape, 0)
@@ -85,15 +86,15 @@ def _draw_evenly(state: TableState, length: int) -> _Place:
 
 def _held_spans(state: TableState, number: int, near: int | None) -> tuple[str, list[tuple[int, int]]]:
     """A stream's worker, and its ranges in the FIFO, after its splice in the reservoir nearest to `near`."""
-    with state.reading():
-        stream, reservoir = state.contents.streams.get(number), state.contents.reservoir
+    with state.locks.reading():
+        stream, reservoir = state.contents.streams.get(number), state.contents.long_term.sample
         if stream is None:
             raise InvalidRequest(f"The {state.label} has no stream {number}.")
         chunks, first = stream.chunks, stream.first
     spans = spans_of(chunks, first)
     if reservoir is not None and (not spans or (near is not None and near < first)):
         size, target = reservoir.settings.splice, first if near is None else near
-        with state.reading():
+        with state.locks.reading():
             starts = [start for owner, start in reservoir.splices() if owner == number and start < first]
         if starts:
             start = min(starts, key=lambda start: _distance(target, (start, start + size)))
@@ -123,11 +124,11 @@ def _read(
     stop = min(start + length, high)
     arrays = values.read(table, place.stream, start, stop, shown + marking)
     first, last = values.episode_marks({f.name: arrays[f.name] for f in marking}, start, stop - start)
-    with state.reading():
+    with state.locks.reading():
         index = state.contents.index
         slots = index.slots(np.full(stop - start, place.stream), np.arange(start, stop))
         age = index.next_arrival - 1 - int(index.arrivals.take(slots[-1]))
-        weighed = index.priorities if state.meta.settings.prioritized else None
+        weighed = index.priorities if state.meta.settings.selector.prioritized else None
         priorities = None if weighed is None else weighed.take(slots)
     return {
         "stream": place.stream,

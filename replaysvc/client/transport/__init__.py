@@ -1,0 +1,1 @@
+"""How a client reaches an engine: over gRPC, or in its own process."""

@@ -1,0 +1,90 @@
+"""How a client reaches an engine. `connect` and `open` differ in nothing else."""
+
+from abc import ABC, abstractmethod
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+from replaysvc.codec import Bytes
+from replaysvc.core.errors import Closed, ReplayError
+from replaysvc.core.interrupts import interruptible
+from replaysvc.core.process import PerProcess
+
+Reply = tuple[Any, Sequence[Bytes]]
+_IDLE_CALLS = 4
+
+
+class Unsupported(ReplayError):
+    """The server is of an earlier release, and does not have this call."""
+
+
+class Call(ABC):
+    """A streaming call. Replies come in the order of the requests, and any error ends it."""
+
+    @abstractmethod
+    def send(self, request: Any, payload: Sequence[Bytes] = ()) -> None: ...
+
+    @abstractmethod
+    def receive(self) -> Reply: ...
+
+    @abstractmethod
+    def close(self) -> None:
+        """May be called from any thread, and wakes `receive`."""
+
+    def exchange(self, request: Any, payload: Sequence[Bytes] = ()) -> Reply:
+        self.send(request, payload)
+        return self.receive()
+
+
+class Transport(ABC):
+    name: str  # for messages
+
+    def __init__(self, timeout: float) -> None:
+        self.timeout = timeout  # how long a call waits for a server that cannot be reached
+        self.closed = False
+        self._idle: PerProcess[defaultdict[str, list[Call]]] = PerProcess(
+            lambda: defaultdict(list)
+        )  # by method
+
+    @abstractmethod
+    def ask(self, method: str, request: Any, timeout: float | None = None) -> Any:
+        """Make a call that has one reply."""
+
+    @abstractmethod
+    def start(self, method: str) -> Call: ...
+
+    def check_open(self) -> None:
+        if self.closed:
+            raise Closed("The store is closed.")
+
+    def exchange(self, method: str, request: Any) -> Reply:
+        """One exchange on a call that is kept for the next, which halves its cost."""
+        idle = self._idle.get()[method]
+        try:
+            call = idle.pop()
+        except IndexError:
+            call = self.start(method)
+        try:
+            with interruptible(call.close):
+                reply = call.exchange(request)
+        except BaseException:
+            call.close()
+            self._close_idle(idle)  # if the connection broke, these are dead too
+            raise
+        if len(idle) < _IDLE_CALLS:
+            idle.append(call)
+        else:
+            call.close()
+        return reply
+
+    def _close_idle(self, idle: list[Call]) -> None:
+        try:
+            while True:
+                idle.pop().close()
+        except IndexError:
+            pass
+
+    def close(self) -> None:
+        self.closed = True
+        for idle in list(self._idle.get().values()):
+            self._close_idle(idle)

@@ -1,0 +1,1 @@
+"""From `add` and `update` until the server has made them durable."""

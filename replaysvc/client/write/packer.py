@@ -1,0 +1,87 @@
+"""The block that a writer is filling."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from replaysvc import codec
+from replaysvc.client import values
+from replaysvc.core.schema import Array, Field, Schema
+
+_SAFE_FLOAT32 = 3e38
+
+
+def _plain_range(field: Field) -> tuple[type | None, float, float]:
+    """The Python type, and its values, that the field takes with no further check."""
+    kind = field.dtype.kind
+    if field.shape:
+        return None, 0, 0
+    if kind == "b":
+        return bool, 0, 1
+    if kind in "iu":
+        return int, np.iinfo(field.dtype).min, np.iinfo(field.dtype).max
+    return (
+        (float, -_SAFE_FLOAT32, _SAFE_FLOAT32) if kind == "f" and field.dtype.itemsize >= 4 else (None, 0, 0)
+    )
+
+
+class Packer:
+    """The rows of one block, written in place. Its owner knows which of them count."""
+
+    def __init__(self, schema: Schema, mutable_columns: list[bool]) -> None:
+        self.schema = schema
+        self._quick = mutable_columns
+        self._columns = [
+            np.empty((schema.block_steps, column.row_bytes), np.uint8) for column in schema.columns
+        ]
+        self._views = {name: field.view(self._columns[field.column]) for name, field in schema.fields.items()}
+        self._plan = [
+            (
+                name,
+                self._views[name],
+                f,
+                f.shape,
+                f.dtype,
+                None if f.shape else f.dtype.type,
+                *_plain_range(f),
+            )
+            for name, f in schema.fields.items()
+        ]
+
+    def write(self, row: int, step: Mapping[str, Any]) -> None:
+        if type(step) is not dict or step.keys() != self._views.keys():
+            step = values.flatten(step)
+            values.check_keys(step, self.schema)
+        for name, view, field, shape, dtype, scalar, plain, low, high in self._plan:
+            value = step[name]
+            kind = type(value)
+            if (
+                kind is scalar
+                or (kind is plain and low <= value <= high)
+                or (kind is np.ndarray and value.shape == shape and value.dtype == dtype)
+            ):
+                view[row] = value
+            else:
+                view[row] = values.convert(field, value)
+
+    def write_many(self, row: int, arrays: Mapping[str, Array], start: int, count: int) -> None:
+        for name, view in self._views.items():
+            view[row : row + count] = arrays[name][start : start + count]
+
+    def pack(self, start: int, stop: int) -> list[bytes]:
+        """Some rows, as one part for each column."""
+        return [
+            codec.encode(rows[start:stop], column, quick=quick)
+            for rows, column, quick in zip(self._columns, self.schema.columns, self._quick, strict=True)
+        ]
+
+    def repack(self, parts: Sequence[bytes], source: Schema) -> Iterator[list[bytes]]:
+        """A block of the same fields in other columns, as blocks with these columns."""
+        count = codec.rows_in(parts[0])
+        rows = [codec.decode([codec.Run(parts[c.index], 0, count)], c.row_bytes) for c in source.columns]
+        arrays = {name: field.view(rows[field.column]) for name, field in source.fields.items()}
+        for start in range(0, count, self.schema.block_steps):
+            some = min(self.schema.block_steps, count - start)
+            self.write_many(0, arrays, start, some)
+            yield self.pack(0, some)

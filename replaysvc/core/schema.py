@@ -1,0 +1,197 @@
+"""The fields of a table, and how they are laid out in columns."""
+
+import contextlib
+import math
+import re
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, TypeAlias
+
+import numpy as np
+import numpy.typing as npt
+
+from replaysvc.core import limits
+from replaysvc.core.errors import SchemaError, quoted, suggestion
+from replaysvc.core.nested import names_under
+
+Array: TypeAlias = npt.NDArray[Any]
+Spec: TypeAlias = tuple[str, tuple[int, ...]]  # a dtype's name and a shape
+
+# By name, so that a server can store bfloat16 without ml_dtypes.
+ITEM_BYTES = {np.dtype(code).name: np.dtype(code).itemsize for code in "?bBhHiIqQefdgFDG"} | {"bfloat16": 2}
+EPISODE_FLAGS = ("is_first", "is_last", "is_terminal")
+DREAMER_LATENTS = ("enc/", "dyn/", "dec/")
+OWN_COLUMN_BYTES = 1024
+BLOCK_STEPS = 32
+BLOCK_BYTES = 1 << 20
+_SIMPLE_DTYPE = re.compile(r"[<>=|]?[b-zA-Z?][a-z_]{0,15}[0-9]{0,3}")
+
+
+def numpy_dtype(name: str) -> np.dtype[Any]:
+    if name != "bfloat16":
+        return np.dtype(name)
+    try:
+        import ml_dtypes
+    except ImportError:
+        raise SchemaError("bfloat16 fields need the ml_dtypes package: pip install ml-dtypes") from None
+    dtype: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
+    return dtype
+
+
+def check_specs(fields: object) -> dict[str, Spec]:
+    """Check and normalise `{name: (dtype, shape)}`."""
+    if not isinstance(fields, Mapping) or not fields:
+        raise SchemaError("A step needs at least one field, given as a mapping from names.")
+    if len(fields) > limits.FIELDS:
+        raise SchemaError(f"A step has {len(fields)} fields; the limit is {limits.FIELDS}.")
+    specs = {
+        limits.check_name("field name", name, SchemaError): _check_spec(name, spec)
+        for name, spec in fields.items()
+    }
+    sizes = {name: _spec_bytes(spec) for name, spec in specs.items()}
+    if sum(sizes.values()) > limits.STEP_BYTES:
+        largest = max(sizes, key=sizes.__getitem__)
+        raise SchemaError(
+            f"A step takes {sum(sizes.values())} bytes, most in field {quoted(largest)}; "
+            f"the limit is {limits.STEP_BYTES}."
+        )
+    return specs
+
+
+def _check_spec(name: str, spec: Any) -> Spec:
+    try:
+        dtype, shape = spec
+        dtype = _dtype_name(dtype)
+        shape = (shape,) if isinstance(shape, int | np.integer) else shape
+        axes = len(shape)
+    except (TypeError, ValueError):
+        raise SchemaError(
+            f"Field {quoted(name)} must be declared as (dtype, shape), not {quoted(spec)}."
+        ) from None
+    if dtype not in ITEM_BYTES:
+        raise SchemaError(
+            f"Field {quoted(name)} has dtype {quoted(dtype)}; only numbers and bools can be stored. "
+            + suggestion(dtype, ITEM_BYTES)
+        )
+    if axes > limits.DIMENSIONS:
+        raise SchemaError(f"Field {quoted(name)} has {axes} axes; the limit is {limits.DIMENSIONS}.")
+    what = f"Each axis of field {quoted(name)}"
+    shape = tuple(limits.check_int(what, size, 0, limits.STEP_BYTES, SchemaError) for size in shape)
+    if 0 in shape and math.prod(filter(None, shape)) > limits.STEP_BYTES:
+        raise SchemaError(f"The shape {shape} of field {quoted(name)} is too large.")
+    return dtype, shape
+
+
+def _dtype_name(dtype: Any) -> str:
+    if not isinstance(dtype, str):
+        return str(np.dtype(object if dtype is None else dtype).name)
+    # NumPy has a parser for the text of structured dtypes, which a client's text must not reach.
+    if dtype not in ITEM_BYTES and _SIMPLE_DTYPE.fullmatch(dtype):
+        with contextlib.suppress(TypeError):
+            return np.dtype(dtype).name
+    return dtype
+
+
+def _spec_bytes(spec: Spec) -> int:
+    return ITEM_BYTES[spec[0]] * math.prod(spec[1])
+
+
+@dataclass(frozen=True)
+class Field:
+    name: str
+    dtype_name: str
+    shape: tuple[int, ...]
+    column: int
+    offset: int
+    nbytes: int
+
+    @cached_property
+    def dtype(self) -> np.dtype[Any]:
+        return numpy_dtype(self.dtype_name)
+
+    def alone(self) -> "Column":
+        """The column that this field would make by itself, which is how its updates are packed."""
+        return Column(self.column, (replace(self, offset=0),), self.nbytes)
+
+    def view(self, rows: Array) -> Array:
+        """This field within `rows`, a uint8 array whose last axis is one row of its column."""
+        if not self.nbytes:
+            return np.empty((*rows.shape[:-1], *self.shape), self.dtype)
+        own = rows[..., self.offset : self.offset + self.nbytes]
+        return own.view(self.dtype).reshape(*rows.shape[:-1], *self.shape)
+
+
+@dataclass(frozen=True)
+class Column:
+    """Fields that are compressed together. A row is their bytes in order, with no padding."""
+
+    index: int
+    fields: tuple[Field, ...]
+    row_bytes: int
+
+
+class Schema:
+    """A table's fields. It never changes once the table has one."""
+
+    def __init__(self, layout: Iterable[tuple[str, str, Iterable[int], int]]) -> None:
+        """`layout` lists (name, dtype, shape, column), as `to_layout` returns it."""
+        entries = list(layout)
+        self.specs = check_specs({name: (dtype, tuple(shape)) for name, dtype, shape, _ in entries})
+        widths = dict.fromkeys(sorted({column for *_, column in entries}), 0)
+        if list(widths) != list(range(len(widths))) or len(entries) != len(self.specs):
+            raise SchemaError("Fields must have distinct names, and columns must be numbered from 0.")
+        self.fields: dict[str, Field] = {}
+        for name, _, _, column in entries:
+            spec = self.specs[name]
+            self.fields[name] = Field(name, *spec, column, widths[column], _spec_bytes(spec))
+            widths[column] += _spec_bytes(spec)
+        self.columns = tuple(
+            Column(index, tuple(f for f in self.fields.values() if f.column == index), width)
+            for index, width in widths.items()
+        )
+        self.step_bytes = sum(widths.values())
+        # A power of two, so that blocks tile the usual chunk sizes.
+        fitting = max(1, BLOCK_BYTES // max(1, *widths.values()))
+        self.block_steps = min(BLOCK_STEPS, 1 << (fitting.bit_length() - 1))
+
+    @classmethod
+    def lay_out(cls, specs: Mapping[str, Spec], is_mutable: Callable[[str], bool]) -> "Schema":
+        """Give large and mutable fields a column each. The rest share one, to save reads and decodes."""
+        columns: dict[str | None, int] = {}
+        layout = []
+        for name, spec in specs.items():
+            alone = _spec_bytes(spec) >= OWN_COLUMN_BYTES or is_mutable(name)
+            layout.append((name, *spec, columns.setdefault(name if alone else None, len(columns))))
+        return cls(layout)
+
+    def to_layout(self) -> list[tuple[str, str, tuple[int, ...], int]]:
+        return [(f.name, f.dtype_name, f.shape, f.column) for f in self.fields.values()]
+
+    def field(self, name: str) -> Field:
+        if name not in self.fields:
+            raise SchemaError(f"The table has no field {quoted(name)}. {suggestion(name, self.fields)}")
+        return self.fields[name]
+
+    def select(self, keys: Iterable[str] | None) -> list[Field]:
+        """The named fields, each once, or all of them for None."""
+        return [self.field(name) for name in dict.fromkeys(self.fields if keys is None else keys)]
+
+    def covered(self, keys: Iterable[str]) -> tuple[str, ...]:
+        """The fields that `keys` name, or that are nested under them. Each is listed once."""
+        found = (names_under(key, self.fields) or [self.field(key).name] for key in keys)
+        return tuple(dict.fromkeys(name for names in found for name in names))
+
+    @cached_property
+    def episode_flags(self) -> list[Field]:
+        """The fields that mark episodes."""
+        fields = (self.fields[name] for name in EPISODE_FLAGS if name in self.fields)
+        return [field for field in fields if math.prod(field.shape) == 1]
+
+    def difference(self, specs: Mapping[str, Spec]) -> str | None:
+        """Describe the first field in which `specs` differ from this schema."""
+        for name in (*self.specs, *specs):
+            ours, theirs = self.specs.get(name, "absent"), specs.get(name, "absent")
+            if ours != theirs:
+                return f"field {quoted(name)} is {ours}, not {theirs}"
+        return None

@@ -1,0 +1,194 @@
+"""A table whose capacity and length count windows, as DreamerV3's do."""
+
+import contextlib
+import math
+import sys
+import threading
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeVar
+
+from replaysvc.client import lifetime
+from replaysvc.client.store import Store
+from replaysvc.client.write.sender import logger
+from replaysvc.client.write.writer import Writer, check_worker
+from replaysvc.core import limits
+from replaysvc.core.errors import ReplayError, SettingsError, TableNotFound
+from replaysvc.core.interrupts import holding
+from replaysvc.core.retry import Deadline, retry
+from replaysvc.core.settings import TableSettings
+
+T = TypeVar("T")
+_PUBLISH_SECONDS = 5
+_REFITS_PER_TURNOVER = 32
+
+
+def patiently(call: Callable[[], T]) -> T:
+    """Outwait a server that is down, since an error would end the run."""
+    warning = "Waiting for the server for as long as it takes: %s"
+    return retry(call, Deadline(math.inf), first_failure=lambda error: logger.warning(warning, error))
+
+
+@dataclass(frozen=True)
+class Wanted:
+    length: int
+    capacity: int | None  # in windows. With None, the table's own capacity stands
+    settings: Mapping[str, Any]  # as in create_table. `mutable` adds to the table's
+
+
+class _Counts(NamedTuple):
+    """As they stood when `writer` was at `position`.
+
+    What that writer has taken since is read from it, so an interrupted `add` cannot skew them.
+    """
+
+    added: int  # by this process
+    windows: Mapping[int, int]  # by length, evicted ones included
+    writer: Writer | None = None
+    position: int = 0
+
+    def windows_of(self, length: int) -> int:
+        reached = self.writer.position if self.writer else 0
+        return self.windows[length] + max(0, reached - max(self.position, length - 1))
+
+    @property
+    def steps(self) -> int:
+        return self.added + (self.writer.position - self.position if self.writer else 0)
+
+    def following(self, writer: Writer) -> "_Counts":
+        windows = {length: self.windows_of(length) for length in self.windows}
+        return _Counts(self.steps, windows, writer, writer.position)
+
+
+class WindowTable:
+    """Keeps the table's capacity at the wanted windows plus the steps that begin none.
+
+    So a table that has evicted anything holds at least `capacity` windows, and one that has
+    not gains a window with each step from a stream's `length`th on. That makes the count exact
+    with no call to the store. `_lock` keeps steps from being added while they are recounted.
+    """
+
+    def __init__(self, store: Store, name: str, wanted: Wanted) -> None:
+        try:
+            self.table = store.table(name)
+        except TableNotFound:
+            try:
+                self.table = store.create_table(name, wanted.capacity or limits.CAPACITY, **wanted.settings)
+            except SettingsError:
+                if name not in store.tables():
+                    raise
+                self.table = store.table(name)  # another process was quicker
+        self._lock = threading.RLock()
+        self._wanted = wanted
+        self._writers: tuple[Writer, ...] = ()  # replaced whole, so that readers need no lock
+        self._counts = _Counts(0, {})
+        self._limit = limits.CAPACITY
+        self._rate_limited = False
+        # In this process's adds: when the table will be full, and when its capacity is next adjusted.
+        self._full_at = 0
+        self._refit_at = math.inf
+
+    def want(self, wanted: Wanted) -> None:
+        holding(self._lock, self._want, wanted)
+
+    def _want(self, wanted: Wanted) -> None:
+        before = self._wanted
+        try:
+            self._wanted = wanted
+            self._refresh()
+        except BaseException:
+            self._wanted = before
+            raise
+
+    def count(self, length: int) -> int:
+        return min(self._counts.windows_of(length), self._limit)
+
+    def add(self, writers: dict[int | str, Writer], worker: Any, step: Mapping[str, Any]) -> int:
+        """Add a step to the worker's stream among `writers`, and return that stream's length."""
+        worker = check_worker(worker)
+        # Opened outside the lock, so that a new worker holds up no other. A spare one closes itself.
+        candidate = writers.get(worker) or patiently(lambda: self.table.writer(worker))
+        return holding(self._lock, self._add, writers, candidate, step)
+
+    def _add(self, writers: dict[int | str, Writer], candidate: Writer, step: Mapping[str, Any]) -> int:
+        if (writer := writers.get(candidate.worker)) is None:
+            # A change of capacity waits for the disk, so one serves all who join before it matters.
+            self._refit_at, writer = min(self._refit_at, self._full_at), candidate
+            writers[writer.worker], self._writers = writer, (*self._writers, writer)
+        if self._counts.writer is not writer:
+            self._counts = self._counts.following(writer)
+        if self._counts.steps >= self._refit_at:
+            patiently(self._fit)
+        writer.add(step)
+        return writer.position
+
+    def close_writers(self, writers: dict[int | str, Writer]) -> None:
+        """They share one deadline, with each other and with whatever closes after them."""
+        closing = list(writers.values())
+        if sys.exc_info()[1] is not None:
+            lifetime.finish_or_warn([writer._sender for writer in closing])
+        else:
+            lifetime.finish_or_raise([writer._sender for writer in closing])
+        holding(self._lock, self._forget, closing)
+
+    def _forget(self, closed: list[Writer]) -> None:
+        self._writers = tuple(writer for writer in self._writers if writer not in closed)
+
+    def publish(self) -> None:
+        """Let a sample see the steps added so far, as far as the store takes them."""
+        if self._rate_limited:
+            return  # the rate limit may be holding those steps back until this sample is drawn
+        # A writer's trouble is for `add` and `save` to report, and must not stop sampling.
+        writers = self._writers
+        for writer in writers:
+            with contextlib.suppress(ReplayError):
+                writer._wait_until_visible(0)  # only starts it, so that all send at once
+        with contextlib.suppress(ReplayError):
+            for writer in writers:
+                writer._wait_until_visible(_PUBLISH_SECONDS)
+
+    def refresh(self) -> None:
+        """Catch up with what others did: other writers, an import, a server's config file."""
+        holding(self._lock, self._refresh)
+
+    def _refresh(self) -> None:
+        self.publish()
+        self._fit()
+        lengths = {*self._counts.windows, self._wanted.length}
+        self._counts = _Counts(self._counts.steps, {n: self.table.count_windows(n) for n in lengths})
+
+    def importing(self, streams: int, run: Callable[[], object]) -> None:
+        """Make room for up to `streams` more, and `run` the import."""
+
+        def fit_and_run() -> None:
+            try:
+                self._fit(streams)
+                run()
+            finally:
+                self._refresh()
+
+        holding(self._lock, fit_and_run)
+
+    def _fit(self, more_streams: int = 0) -> None:
+        wanted, settings = self._wanted, TableSettings(**vars(self.table.settings))
+        tail = wanted.length - 1
+        own = {writer.stream for writer in self._writers}
+        others = [stream for stream in self.table.streams() if stream.id not in own]
+        spare = tail * (len(own) + more_streams) + sum(
+            tail if stream.open else min(tail, stop - start)
+            for stream in others
+            for start, stop in stream.ranges
+        )
+        changes = dict(wanted.settings)
+        changes["mutable"] = [*settings.mutable, *changes["mutable"]]
+        if wanted.capacity is not None:
+            changes["capacity"] = min(wanted.capacity + spare, limits.CAPACITY)
+        if (fitted := settings.with_changes(changes)) != settings:
+            self.table.configure(**changes)
+        held = sum(writer.position for writer in self._writers) + sum(s.stop - s.start for s in others)
+        self._full_at = self._counts.steps + fitted.capacity - held
+        self._limit = wanted.capacity or max(1, settings.capacity - spare)
+        self._rate_limited = settings.limiter is not None
+        # The streams of earlier runs give their spare steps back as they are evicted.
+        period = max(wanted.length, self._limit // _REFITS_PER_TURNOVER)
+        self._refit_at = self._counts.steps + period if others else math.inf

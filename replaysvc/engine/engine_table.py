@@ -1,0 +1,166 @@
+"""One table: its parts put together, its settings, and its start and end."""
+
+import dataclasses
+from collections.abc import Mapping
+
+from replaysvc.core import limits
+from replaysvc.core.errors import ReplayError, quoted
+from replaysvc.core.locks import requires
+from replaysvc.core.schema import Schema, Spec
+from replaysvc.core.settings import TableSettings
+from replaysvc.core.shape import Shape
+from replaysvc.engine.maintenance.maintainer import Maintainer
+from replaysvc.engine.read.picker import Picker
+from replaysvc.engine.read.sampler import Sampler
+from replaysvc.engine.read.transitions import TransitionSampler
+from replaysvc.engine.table import budget
+from replaysvc.engine.table.state import TableState, logger
+from replaysvc.engine.write.ingest import StreamWriter
+from replaysvc.engine.write.patching import Patching
+from replaysvc.engine.write.updates import Updates
+from replaysvc.sampling.reservoir import NO_THRESHOLD, SpliceSample
+from replaysvc.storage import meta
+
+
+class EngineTable:
+    """A table's state with the parts that act on it. It is thread-safe."""
+
+    def __init__(self, state: TableState) -> None:
+        self.state = state
+        self.locks = state.locks
+        self.maintainer = Maintainer(state)
+        self.patching = Patching(state, self.maintainer)
+        self.updates = Updates(state, self.maintainer, self.patching)
+        self.picker = Picker(state)
+        self.sampler = Sampler(state, self.maintainer, self.picker)
+        self.transitions = TransitionSampler(state, self.picker)
+
+    def start(self) -> None:
+        with self.locks.changing():
+            budget.evict(self.state)
+        self.maintainer.start()
+
+    def open_writer(self, key: bytes, worker: int | str, position: int, unlimited: bool) -> StreamWriter:
+        return StreamWriter(self.state, self.maintainer, key, worker, position, unlimited)
+
+    def count(self, shape: Shape) -> int:
+        limits.check_int("A window's length", shape.length, 1, limits.CAPACITY)
+        with self.locks.reading():
+            steps = self.state.contents.steps
+            if shape.length == 1:
+                return steps
+            return self.state.selection.windows(shape).valid.count if shape.length <= steps else 0
+
+    def declare_fields(self, specs: Mapping[str, Spec]) -> None:
+        """Fix the fields, unless they are fixed."""
+        state = self.state
+        with state.locks.mutex:
+            if state.meta.schema is None:
+                settings = state.meta.settings
+                revised = self._save(state.meta.revised(settings, Schema.lay_out(specs, settings.is_mutable)))
+                with state.locks.writing():
+                    state.meta = revised
+        self._save_second_copy()
+
+    def check_writable(self) -> None:
+        """Raise OSError unless its settings could be stored now."""
+        with self.locks.mutex:
+            self.state.check_open()
+            self.state.resources.check_directory()
+            meta.write(self.state.directory, self.state.meta)
+
+    def configure(self, changes: Mapping[str, object], shards: int = 0, *, only_raise: bool = False) -> None:
+        """Apply changes given in plain form, and hold 1/`shards` of the table's capacities.
+
+        It is one step, so that neither evicts what the two together would keep. 0 shards changes none.
+        """
+        state, contents = self.state, self.state.contents
+        limits.check_int("The number of shards", shards, 0, limits.SHARDS)
+        with state.locks.mutex:
+            before, shared_by = state.meta.settings, state.counters.shards
+            after = TableSettings.from_plain(before.to_plain() | dict(changes))
+            shards = max(shards, shared_by) if only_raise else shards or shared_by
+            if (after, shards) == (before, shared_by):
+                return
+            revised = state.meta.revised(after, state.meta.schema)
+            old, new = before.reservoir, after.reservoir
+            same_keys = old and new and (old.splice, old.seed) == (new.splice, new.seed)
+            if not same_keys:
+                revised = dataclasses.replace(
+                    revised, barred=tuple(contents.long_term.evicted_ranges()) if new else ()
+                )
+            self._save(revised)
+            with state.locks.writing():
+                state.meta, state.counters.shards = revised, shards
+                state.selection.apply(after)
+                if (after.chunk_size, new) != (before.chunk_size, old):
+                    for stream in contents.streams.values():
+                        stream.stop_growing()
+                if new != old or (new and shards != shared_by):
+                    # The keys that were turned away stay so, or a larger reservoir would not be uniform.
+                    kept = contents.long_term.sample if same_keys else None
+                    threshold = NO_THRESHOLD if kept is None else kept.threshold
+                    contents.long_term.refill(
+                        SpliceSample(new, revised.id, threshold, shards) if new else None
+                    )
+                    state.selection.reset_windows()
+                budget.evict(state)
+        for name, old_value, new_value in before.changes_to(after):
+            logger.info(
+                "%s: %s changed from %s to %s", state.label, name, quoted(old_value), quoted(new_value)
+            )
+        if shards != shared_by:
+            logger.info("%s: is now one of %d shards", state.label, shards)
+        state.resources.drop_row_caches(state.meta.id)
+        state.learners.signal.notify()
+        state.writers.signal.notify()
+        self._save_second_copy()
+
+    @requires("mutex")
+    def _save(self, revised: meta.TableMeta) -> meta.TableMeta:
+        """Make it durable before it is in force."""
+        state = self.state
+        state.check_open()
+        state.resources.check_directory()
+        try:
+            meta.write(state.directory, revised)
+        except OSError:
+            # The file may have been replaced even so. The log's copy must then outrank it.
+            with state.locks.writing():
+                state.meta = dataclasses.replace(state.meta, revision=revised.revision + 1)
+            raise
+        finally:
+            state.wants_snapshot = True
+        return revised
+
+    def _save_second_copy(self) -> None:
+        """The log has a copy of `meta`, so that either can repair the other."""
+        if self.state.wants_snapshot:
+            self.maintainer.try_pass()
+
+    def close(self) -> None:
+        """Make everything durable and let go of the files. If the disk fails, the log still has it all."""
+        self.state.end()
+        self.patching.stop()
+        try:
+            self.patching.flush(compact=False)
+        except (OSError, ReplayError) as error:
+            logger.error("%s: could not sync everything while closing: %s", self.state.label, error)
+        self.maintainer.stop()
+        try:
+            self.maintainer.finish()
+        except (OSError, ReplayError) as error:
+            logger.error("%s: could not seal everything while closing: %s", self.state.label, error)
+        self._release()
+
+    def abandon(self, reason: ReplayError) -> None:
+        """Stop without writing anything more."""
+        self.state.end(reason)
+        self.patching.stop()
+        self.maintainer.stop()
+        self._release()
+
+    def _release(self) -> None:
+        self.state.log.close()
+        self.state.directory.close()
+        self.state.resources.drop_row_caches(self.state.meta.id)

@@ -1,0 +1,154 @@
+"""Reads a data directory that no store has open, and changes nothing. Transfers and `verify` start here."""
+
+import contextlib
+import dataclasses
+import errno
+import os
+from bisect import bisect_left
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple, NoReturn
+
+import numpy as np
+
+from replaysvc import codec
+from replaysvc.core.errors import InvalidRequest, StorageError, TableNotFound, quoted, suggestion
+from replaysvc.core.schema import Array
+from replaysvc.engine.maintenance.recovery import recover
+from replaysvc.engine.read.backup import Frozen, FrozenChunk
+from replaysvc.engine.resources import Resources
+from replaysvc.engine.store import DEFAULT_CACHE_SIZE, TABLE_DIRECTORY
+from replaysvc.engine.table import budget
+from replaysvc.engine.table.stats import list_streams
+from replaysvc.protocol.wire import CopyMessage
+from replaysvc.storage import meta
+from replaysvc.storage.block import Block
+from replaysvc.storage.directory import TEMPORARY, Directory
+from replaysvc.storage.filesystem import FileSystem
+from replaysvc.storage.format import Damage
+from replaysvc.storage.lock import LOCK_FILE, DirectoryLock
+from replaysvc.storage.recovery_scan import RecoveryScan, scan_table
+from replaysvc.v1 import replay_pb2 as pb
+
+
+class _ReadOnly(FileSystem):
+    def _refuse(self, *arguments: object, **options: object) -> NoReturn:
+        raise OSError(errno.EROFS, "this directory is only being read")
+
+    create = rename = remove = make_directory = remove_directory = _refuse
+
+    def sync_directory(self, path: str) -> None:
+        pass
+
+
+def table_folders(directory: Path) -> list[Path]:
+    return sorted(path for path in directory.glob("table-*") if TABLE_DIRECTORY.fullmatch(path.name))
+
+
+def is_table_folder(name: str) -> bool:
+    """Also one that is half made or half deleted."""
+    return bool(TABLE_DIRECTORY.fullmatch(name.removesuffix(TEMPORARY)))
+
+
+def no_tables(path: object) -> InvalidRequest:
+    return InvalidRequest(f"{path} holds no replaysvc tables. Give the directory that `serve --data` uses.")
+
+
+class OfflineDirectory:
+    """Keeps stores out of the directory until it is closed."""
+
+    def __init__(self, path: str, fs: FileSystem | None = None) -> None:
+        self._resources = resources = Resources(path, fs or _ReadOnly(), DEFAULT_CACHE_SIZE, None)
+        self.close = DirectoryLock(path, reading=True).release
+        try:
+            self.names = [name for name in resources.fs.list(path) if name != LOCK_FILE]
+        except OSError:
+            self.close()
+            raise
+        self.folders = [
+            Directory(os.path.join(path, name), resources.open_files, read_only=True)
+            for name in filter(TABLE_DIRECTORY.fullmatch, self.names)
+        ]
+
+    def table(self, name: str, *, or_only_table: bool) -> "OfflineTable":
+        tables = {described.name: folder for folder in self.folders if (described := _describe(folder))}
+        if name not in tables and not (or_only_table and len(tables) == 1):
+            raise TableNotFound(
+                f"{self._resources.path} has no table {quoted(name)}. {suggestion(name, tables)}"
+            )
+        return OfflineTable(scan_table(tables.get(name) or next(iter(tables.values()))), self._resources)
+
+
+def _describe(folder: Directory) -> meta.TableMeta | None:
+    try:
+        return meta.load(folder)
+    except (Damage, OSError):
+        return scan_table(folder).meta
+
+
+class Stretch(NamedTuple):
+    """Consecutive steps of one chunk that are in the FIFO or in the reservoir."""
+
+    shard: "OfflineTable"
+    stream: pb.StreamState
+    chunk: FrozenChunk
+    start: int
+    stop: int
+
+
+class OfflineTable:
+    """A table, or one shard of it, as a store would find it."""
+
+    def __init__(self, found: RecoveryScan, resources: Resources) -> None:
+        self.damage = [f"{found.directory.path}/{damage}" for damage in found.damage]
+        # With nothing to tidy up, recovery only reads.
+        replayed = dataclasses.replace(found.log, damage=None)
+        tidy = dataclasses.replace(found, log=replayed, damage=[], lost=[], to_quarantine=[], leftovers=[])
+        tidy.meta_file_is_current = True
+        self.state = recover(tidy, resources)
+        with self.state.locks.changing():
+            budget.evict(self.state)
+        self.frozen = Frozen(self.state, contextlib.nullcontext())
+
+    def messages(self) -> Iterator[CopyMessage]:
+        """Those of a backup."""
+        return self.frozen.messages(self.damage)
+
+    def stretches(self) -> Iterator[Stretch]:
+        """In order of stream and position."""
+        streams = {stream.id: stream for stream in self.frozen.streams}
+        splices = {summary.number: summary.long_term for summary in list_streams(self.state)}
+        for chunk in self.frozen.chunks:
+            stream, reached = streams[chunk.name.stream], chunk.name.start
+            kept = splices.get(stream.id, [])
+            kept = kept[max(0, bisect_left(kept, (reached,)) - 1) : bisect_left(kept, (chunk.stop,))]
+            for start, stop in sorted([*kept, (stream.first, stream.next)]):
+                if (start := max(start, reached)) < (stop := min(stop, chunk.stop)):
+                    yield Stretch(self, stream, chunk, start, stop)
+                    reached = stop
+
+    def read(self, stretch: Stretch, slice_bytes: int) -> Iterator[dict[str, Array]]:
+        """Its steps, in slices. Raises StorageError at once if its chunk is damaged."""
+        try:
+            blocks = self.frozen.blocks(stretch.chunk)
+        except Damage as damage:
+            raise StorageError(f"{self.state.directory.path}/{damage}") from None
+        blocks = [block for block in blocks if block.start < stretch.stop and block.stop > stretch.start]
+        return (_decode(group, stretch) for group in self.frozen.grouped(blocks, slice_bytes))
+
+
+def _decode(blocks: list[Block], stretch: Stretch) -> dict[str, Array]:
+    start, stop = max(stretch.start, blocks[0].start), min(stretch.stop, blocks[-1].stop)
+    schema = stretch.shard.state.schema
+    rows = []
+    for column in schema.columns:
+        data = b"".join(block.parts[column.index] for block in blocks)
+        try:
+            rows.append(
+                codec.decode([codec.Run(data, start - blocks[0].start, stop - start)], column.row_bytes)
+            )
+        except codec.BadPart as error:  # its checksums hold, so no store wrote it
+            raise StorageError(f"{stretch.chunk.name.file('chunk')} has a bad part: {error}.") from None
+    return {
+        name: np.ascontiguousarray(field.view(rows[field.column])) for name, field in schema.fields.items()
+    }

@@ -1,0 +1,1 @@
+"""What reads a table: draws, reads by position and backups."""

@@ -1,0 +1,95 @@
+"""What a draw asks for, checked, and what it gets."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from replaysvc.codec import Run
+from replaysvc.core import limits
+from replaysvc.core.schema import Array, Column
+from replaysvc.core.shape import Shape
+from replaysvc.storage.chunk_series import ChunkSeries
+
+_MAX_WAIT_SECONDS = 60
+
+
+class Plan(NamedTuple):
+    """This shard's share of a batch that a client draws from several."""
+
+    sources: bytes
+    shares: Sequence[float]
+    charge: float
+
+
+@dataclass
+class DrawRequest:
+    batch_size: int
+    evaluation: bool = False
+    seed: Sequence[int] = ()
+    beta: float | None = None
+    wait: float = 0.0
+    plan: Plan | None = None
+
+    def __post_init__(self) -> None:
+        limits.check_int("batch_size", self.batch_size, 1, limits.BATCH_SIZE)
+        limits.check_int("The number of words in a seed", len(self.seed), 0, 64)
+        if self.beta is not None:
+            limits.check_float("beta", self.beta, 0, 16)
+        self.wait = min(limits.check_timeout(self.wait), _MAX_WAIT_SECONDS)
+        if self.plan:
+            limits.check_int("The rows of a plan", len(self.plan.sources), 0, self.batch_size)
+            limits.check_float("A plan's charge", self.plan.charge, 0, limits.BATCH_STEPS)
+            for share in self.plan.shares:
+                limits.check_float("A plan's share", share, 0, 1.001)
+
+
+@dataclass
+class WindowRequest:
+    draw: DrawRequest
+    length: int
+    context: int = 0
+    keys: Sequence[str] = ()
+    context_keys: Sequence[str] = ()
+    within_episode: bool = False
+    request_id: bytes = b""
+    nested_keys: bool = False
+
+    def __post_init__(self) -> None:
+        limits.check_int("A window's length", self.length, 1, limits.BATCH_STEPS)
+        limits.check_int("context", self.context, 0, self.length - 1)
+        limits.check_int("The length of a request id", len(self.request_id), 0, 64)
+        limits.check_batch(self.draw.batch_size, self.length, 0)
+
+    @property
+    def stride(self) -> int:
+        """The steps of a window that count as sampled."""
+        return self.length - self.context
+
+    @property
+    def shape(self) -> Shape:
+        return Shape(self.length, self.within_episode)
+
+
+@dataclass
+class Picked:
+    """A batch's rows. `chunks` has each row's stream as it was when the row was picked."""
+
+    streams: Array
+    starts: Array
+    chunks: list[ChunkSeries]
+    step_ids: bytes
+    probability: Array
+    weight: Array
+    online: Array
+    long_term: Array
+
+
+class ColumnRuns(NamedTuple):
+    column: Column
+    steps: int  # of each window
+    runs: list[Run]
+
+
+class Served(NamedTuple):
+    rows: Picked
+    columns: list[ColumnRuns]

@@ -1,0 +1,27 @@
+"""Tables and streams, as the proto describes them."""
+
+from replaysvc.engine.table.state import TableState
+from replaysvc.engine.table.streams import Stream
+from replaysvc.protocol import wire
+from replaysvc.v1 import replay_pb2 as pb
+
+
+def describe(state: TableState) -> pb.TableInfo:
+    meta = state.meta
+    info = pb.TableInfo(table=meta.name, table_id=meta.id, shards=state.counters.shards)
+    wire.settings_to_wire(meta.settings, info)
+    if meta.schema:
+        info.fields.extend(wire.schema_to_wire(meta.schema))
+        info.block_steps = meta.schema.block_steps
+    return info
+
+
+def stream_state(stream: Stream) -> pb.StreamState:
+    return pb.StreamState(
+        id=stream.number,
+        token=stream.key,
+        worker=wire.worker_to_wire(stream.worker),
+        first=stream.first,
+        next=stream.next,
+        closed=stream.closed,
+    )

@@ -1,0 +1,1 @@
+"""What changes a table: steps, updates, imports and restores."""

@@ -1,0 +1,1 @@
+"""Transitions, rollouts and returns, built on tables and writers."""

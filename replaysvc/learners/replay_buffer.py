@@ -1,0 +1,386 @@
+"""A ring of transitions for DQN, SAC and TD3, as a view on a table."""
+
+import functools
+from collections.abc import Callable, Generator, Iterable
+from types import TracebackType
+from typing import Any, NoReturn
+
+import numpy as np
+from typing_extensions import Self
+
+from replaysvc.client import lifetime
+from replaysvc.client import store as stores
+from replaysvc.client.read.pipeline import Pipeline
+from replaysvc.client.read.query import check_keys, make_draw
+from replaysvc.client.table import Table
+from replaysvc.client.tensors import to_host
+from replaysvc.client.values import as_array
+from replaysvc.client.write.writer import Writer, check_worker
+from replaysvc.core import limits
+from replaysvc.core.errors import Closed, InvalidRequest, SchemaError, quoted
+from replaysvc.core.interrupts import shielded
+from replaysvc.core.policies import Selector, Uniform
+from replaysvc.core.process import PerProcess
+from replaysvc.core.retry import Deadline
+from replaysvc.learners.transition_reader import TransitionReader
+from replaysvc.learners.transition_writer import TransitionWriter
+from replaysvc.learners.transitions import Transitions
+from replaysvc.v1 import replay_pb2 as pb
+
+_PRIORITY_FLOOR = 1e-6  # so that a transition with no error can still be drawn
+_DELIVERY_SECONDS = 5  # a sample with a shorter timeout still sees the buffer's own adds
+
+
+class ReplayBuffer:
+    """A buffer of transitions for DQN, SAC and TD3, on a temporary store of its own or on any table.
+
+    `len(buffer)` is the number of transitions that can be drawn. It is thread-safe. On a table from `connect`
+    it can be pickled or forked, and each process then writes streams of its own.
+
+    Args:
+        capacity: The rows of a temporary table. An episode has one more than it has transitions.
+        n_step: The most rewards that a transition sums. Like the next two, it applies when sampling.
+        gamma: The discount, from 0 to 1.
+        frame_stack: The frames in each observation. Add single frames.
+        selector: That of the temporary table. None is `Uniform()`.
+        table: The table to use, in place of `capacity` and `selector`.
+        worker: The label of its streams.
+        obs_keys: The observation's field in a table that was written some other way, or a list of fields,
+            which makes it a dict. None is "obs".
+        timeout: The seconds that `add`, `flush` and `close` may wait, or None for no limit.
+
+    Raises:
+        InvalidRequest: An argument is out of range, or both or neither of `capacity` and `table` are given.
+        StorageError: No temporary directory can be written to.
+    """
+
+    def __init__(
+        self,
+        capacity: int | None = None,
+        *,
+        n_step: int = 1,
+        gamma: float = 0.99,
+        frame_stack: int = 1,
+        selector: Selector | None = None,
+        table: Table | None = None,
+        worker: int | np.integer[Any] | str = 0,
+        obs_keys: str | Iterable[str] | None = None,
+        timeout: float | None = None,
+    ) -> None:
+        self.n_step = limits.check_int("n_step", n_step, 1, limits.TRANSITION_SPAN)
+        self.gamma = limits.check_float("gamma", gamma, 0, 1)
+        self.frame_stack = limits.check_int("frame_stack", frame_stack, 1, limits.TRANSITION_SPAN)
+        self._worker = check_worker(worker)
+        self._obs_keys = _check_obs_keys(obs_keys)
+        self._timeout = limits.check_timeout(timeout)
+        self._reader: TransitionReader | None = None
+        self._streams: PerProcess[dict[int | None, TransitionWriter]] = PerProcess(dict)  # by `env`
+        self._closed = False
+        self._own_store: stores.Store | None = None
+        if table is None:
+            table = self._temporary_table(capacity, selector)
+        elif not isinstance(table, Table):
+            raise InvalidRequest(f"table must be a replaysvc.Table, not {quoted(table)}.")
+        elif capacity is not None or selector is not None:
+            raise InvalidRequest("A table has its own capacity and selector: give them to create_table.")
+        self.table = table
+
+    def _temporary_table(self, capacity: int | None, selector: Selector | None) -> Table:
+        if capacity is None:
+            raise InvalidRequest("A ReplayBuffer needs a capacity, or a table= to work on.")
+        # One transition takes two rows.
+        capacity = limits.check_int("capacity", capacity, 2, limits.CAPACITY)
+        if getattr(selector, "consumes", False):
+            raise InvalidRequest("A ReplayBuffer draws at random, so its selector cannot be Fifo().")
+        self._own_store = store = stores.open_temporary("replaysvc-buffer-")
+        lifetime.when_collected(self, store.close).atexit = False
+        try:
+            return store.create_table("transitions", capacity, selector=selector or Uniform())
+        except BaseException:
+            store.close()
+            raise
+
+    def __repr__(self) -> str:
+        return f"<replaysvc.ReplayBuffer of {self.n_step}-step transitions on {self.table!r}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if self._own_store is not None:
+            raise InvalidRequest(
+                "A ReplayBuffer with a temporary store belongs to one process. To share one, run "
+                "`replaysvc serve` and pass table= from replaysvc.connect()."
+            )
+        names = ("table", "n_step", "gamma", "frame_stack", "_worker", "_obs_keys", "_timeout")
+        return functools.partial(type(self), **{name.lstrip("_"): getattr(self, name) for name in names}), ()
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise Closed("The ReplayBuffer is closed.")
+
+    # Writing
+
+    def add(
+        self,
+        obs: Any,
+        action: Any,
+        reward: Any,
+        next_obs: Any,
+        terminated: Any,
+        truncated: Any = False,
+        *,
+        env: int | None = None,
+    ) -> None:
+        """Copy one transition. If `obs` is not the previous `next_obs`, a new episode begins.
+
+        Args:
+            obs: An array or a number, or a nested dict or tuple of them.
+            action: Likewise: the action taken at `obs`.
+            reward: One number.
+            next_obs: The observation that followed. At an episode's end, the final one.
+            terminated: Whether the episode ended in a terminal state.
+            truncated: Whether it was cut off, as by a time limit.
+            env: With several environments, the number of this one. Each gets a stream of its own.
+
+        Raises:
+            SchemaError: A value does not fit the table's fields. Nothing was stored.
+            WriteTimeout: There was no room within the buffer's timeout.
+            StorageError: The disk is full or failing.
+            Closed: The buffer or its store is closed.
+        """
+        self._check_open()
+        streams = self._streams.get()
+        if env is not None:
+            env = limits.check_int("env", env, 0, limits.STREAMS)
+        if (stream := streams.get(env)) is None:
+            worker = self._worker if env is None else f"{self._worker}/{env}"
+            stream = streams.setdefault(env, TransitionWriter(self.table, worker, self._timeout))
+        stream.add(obs, action, reward, next_obs, terminated, truncated)
+
+    def _own_streams(self) -> list[TransitionWriter]:
+        return list(self._streams.get().values())
+
+    def _writers(self) -> list[Writer]:
+        return [stream.writer for stream in self._own_streams()]
+
+    def flush(self, timeout: float | None = None) -> None:
+        """Return once every transition and priority so far can be sampled and is on stable storage.
+
+        Args:
+            timeout: The seconds to wait. None is the buffer's own timeout.
+
+        Raises:
+            WriteTimeout: The timeout passed. The buffer stays open, and keeps sending its steps.
+            StorageError: The disk is full or failing. The same holds.
+        """
+        self._check_open()
+        deadline = _deadline(self._timeout if timeout is None else timeout)
+        for writer in self._writers():
+            writer.flush(deadline.left)
+        self.table.flush(deadline.left)
+
+    def close(self) -> None:
+        """Flush and end its streams. A temporary store is deleted.
+
+        Raises:
+            WriteTimeout: The buffer's timeout passed. It stays open, and keeps sending its steps.
+        """
+        if self._own_store is not None:
+            self._own_store.close()
+        elif lifetime.after_interrupt():  # as in a `finally` that Ctrl-C has reached
+            self._finish_or_warn()
+        else:
+            deadline = _deadline(self._timeout)
+            # No stream ends before all are flushed, so a close that raises leaves the buffer usable.
+            for writer in self._writers():
+                writer.flush(deadline.left)
+            self._closed = True
+            for writer in self._writers():
+                writer.close(deadline.left)
+        self._closed = True
+
+    def _finish_or_warn(self) -> None:
+        """It is bounded, and does not hide the exception that is on its way out."""
+        self._closed = True
+        lifetime.finish_or_warn([writer._sender for writer in self._writers()], self._timeout)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        if error is None or self._own_store is not None:
+            self.close()
+        else:
+            self._finish_or_warn()
+
+    # Sampling
+
+    def _wait_for_own_adds(self, deadline: Deadline) -> None:
+        self._check_open()
+        for writer in self._writers():
+            writer._wait_until_visible(max(deadline.left, _DELIVERY_SECONDS))
+
+    def __len__(self) -> int:
+        """The transitions that can be drawn."""
+        self._wait_for_own_adds(_deadline(self._timeout))
+        return self.table._count_transitions(self.frame_stack)
+
+    def sample(
+        self,
+        batch_size: int = 32,
+        *,
+        replace: bool = True,
+        seed: int | None = None,
+        timeout: float | None = None,
+        beta: float | None = None,
+        mode: str = "train",
+    ) -> Transitions:
+        """Draw transitions, its own latest among them. It waits while there are none, or under a rate limit.
+
+        Args:
+            batch_size: The number of transitions.
+            replace: Whether a transition may appear twice in a batch.
+            seed: The same seed on the same contents gives the same result. None is random.
+            timeout: The seconds to wait for data, or None for no limit.
+            beta: Replaces the selector's exponent of the importance weights, to anneal it.
+            mode: "train", or "eval" to leave the priorities and the rate limit alone.
+
+        Returns:
+            `Transitions`, with one row for each.
+
+        Raises:
+            NotEnoughData: The timeout passed.
+            InvalidRequest: An argument is out of range, or too few can be drawn without replacement.
+            SchemaError: The table lacks an observation, an action or a reward.
+        """
+        draw, deadline = make_draw(self.table.name, batch_size, mode, seed, beta), _deadline(timeout)
+        if self._reader is None:
+            self._make_reader(draw, replace, deadline, patient=timeout is not None)
+
+        def draw_and_decode() -> Transitions:
+            request, reader = self._prepare(draw, replace, deadline)
+            return reader.decode(*self.table._draw_transitions(request, deadline.left), self.frame_stack)
+
+        return shielded(draw_and_decode)
+
+    def batches(
+        self,
+        batch_size: int = 32,
+        *,
+        replace: bool = True,
+        seed: int | None = None,
+        timeout: float | None = None,
+        beta: float | None = None,
+        mode: str = "train",
+    ) -> Generator[Transitions, None, None]:
+        """Like `sample`, but endless and drawn a few batches ahead, which is faster over a network.
+
+        Args:
+            batch_size: The number of transitions.
+            replace: Whether a transition may appear twice in a batch.
+            seed: The same seed on the same contents gives the same result. None is random.
+            timeout: The seconds to wait for data, or None for no limit.
+            beta: Replaces the selector's exponent of the importance weights, to anneal it.
+            mode: "train", or "eval" to leave the priorities and the rate limit alone.
+
+        Returns:
+            A generator of `Transitions`, which its `close()` ends. Taking a batch raises what `sample` would.
+        """
+
+        def start() -> tuple[Pipeline, TransitionReader]:
+            draw, deadline = make_draw(self.table.name, batch_size, mode, seed, beta), _deadline(timeout)
+            if self._reader is None:
+                self._make_reader(draw, replace, deadline, patient=timeout is not None)
+            request, reader = self._prepare(draw, replace, deadline)
+            return self.table._transition_series(request, timeout), reader
+
+        return _TransitionBatches(start, self.frame_stack)
+
+    def _make_reader(self, draw: pb.Draw, replace: bool, deadline: Deadline, *, patient: bool) -> None:
+        self._wait_for_own_adds(deadline)
+        if not replace and not patient and not len(self):
+            raise InvalidRequest(
+                f"{draw.batch_size} transitions cannot be drawn without replacement: the buffer has none."
+            )
+        fields = self._wait_for_fields(deadline.left)
+        own_paths = [path for stream in self._own_streams()[:1] for path in stream.key_paths]
+        reader = TransitionReader(fields, self._obs_keys, self.table._key_paths() or own_paths)
+        self.table._warn_unless_episodes_are_marked()
+        self._reader = reader
+
+    def _prepare(
+        self, draw: pb.Draw, replace: bool, deadline: Deadline
+    ) -> tuple[pb.TransitionsRequest, TransitionReader]:
+        request = pb.TransitionsRequest(
+            draw=draw,
+            n_step=self.n_step,
+            gamma=self.gamma,
+            frame_stack=self.frame_stack,
+            without_replacement=not replace,
+        )
+        self._wait_for_own_adds(deadline)
+        assert self._reader is not None
+        self._reader.name_fields(request)
+        return request, self._reader
+
+    def _wait_for_fields(self, timeout: float) -> Iterable[str]:
+        if fields := self.table.fields:
+            return fields
+        # A draw of no fields in eval mode waits on the server for a first transition, and changes nothing.
+        draw = make_draw(self.table.name, 1, "eval", None, None)
+        self.table._draw_transitions(pb.TransitionsRequest(draw=draw, n_step=1, frame_stack=1), timeout)
+        return self.table.fields
+
+    def update_priorities(self, transitions: Transitions, td_errors: Any) -> None:
+        """Set each transition's priority to its absolute error plus 1e-6. Later samples see it.
+
+        Args:
+            transitions: What `sample` returned, as arrays or as tensors.
+            td_errors: One number for each, of shape (rows,) or (rows, 1), on any device.
+
+        Raises:
+            SchemaError: The errors have another shape, or one is NaN. Nothing was changed.
+            InvalidRequest: `transitions` is something else.
+        """
+        self._check_open()
+        if not isinstance(transitions, Transitions):
+            raise InvalidRequest(
+                f"update_priorities takes what sample returned, not {type(transitions).__name__}."
+            )
+        errors, rows = as_array("td_errors", to_host(td_errors)), len(transitions)
+        if errors.shape not in ((rows,), (rows, 1)):
+            raise SchemaError(f"td_errors must have shape ({rows},) or ({rows}, 1), not {errors.shape}.")
+        priorities = np.abs(errors).astype(np.float64).reshape(rows) + _PRIORITY_FLOOR
+        self.table.update(transitions.step_ids, priorities=priorities)
+
+
+class _TransitionBatches(Generator[Transitions, None, None]):
+    """Unlike a generator function's, it can be used again after an exception has passed through it."""
+
+    def __init__(self, start: Callable[[], tuple[Pipeline, TransitionReader]], frame_stack: int) -> None:
+        self._started = PerProcess(start)  # a forked child starts its series afresh
+        self._frame_stack = frame_stack
+        self._closed = False
+
+    def send(self, value: None) -> Transitions:
+        if self._closed:
+            raise StopIteration
+        pipeline, reader = self._started.get()
+        return reader.decode(*pipeline.next(), self._frame_stack)
+
+    def throw(self, error: Any, *details: Any) -> NoReturn:
+        self._closed = True
+        if started := self._started.peek():
+            started[0].close()
+        raise error
+
+
+def _check_obs_keys(obs_keys: str | Iterable[str] | None) -> str | tuple[str, ...]:
+    names = check_keys("obs_keys", "obs" if obs_keys is None else obs_keys)
+    if not names:
+        raise InvalidRequest("obs_keys must name at least one field.")
+    return names[0] if obs_keys is None or isinstance(obs_keys, str) else names
+
+
+def _deadline(timeout: float | None) -> Deadline:
+    return Deadline(limits.check_timeout(timeout))

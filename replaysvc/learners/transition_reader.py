@@ -1,0 +1,89 @@
+"""Decides which fields make a transition, and decodes the replies that carry them."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from replaysvc.client.read.assembly import row_attributes
+from replaysvc.codec import Bytes
+from replaysvc.core import step_ids
+from replaysvc.core.errors import SchemaError, quoted, suggestion
+from replaysvc.core.nested import KeyPath, names_under, unflatten
+from replaysvc.core.schema import Array, Field, Schema
+from replaysvc.learners.transitions import Transitions
+from replaysvc.v1 import replay_pb2 as pb
+
+
+class TransitionReader:
+    def __init__(
+        self, fields: Iterable[str], obs_keys: str | tuple[str, ...], paths: Sequence[KeyPath]
+    ) -> None:
+        """One name in `obs_keys` is the observation. A tuple of names makes a dict of them."""
+        fields = list(fields)
+        self._obs_keys = obs_keys
+        self._paths = paths
+        self._observed: list[str] = []
+        for key in [obs_keys] if isinstance(obs_keys, str) else obs_keys:
+            if not (found := names_under(key, fields)):
+                raise SchemaError(
+                    f"The table has no field {quoted(key)}; name its observations with obs_keys=. "
+                    + suggestion(key, fields)
+                )
+            self._observed += [name for name in found if name not in self._observed]
+        self._action_key = "prev_action" if names_under("prev_action", fields) else "action"
+        self._acted = names_under(self._action_key, fields)
+        if not self._acted:
+            raise SchemaError(
+                "Transitions need a field 'prev_action' or 'action', and the table has neither."
+            )
+
+    def name_fields(self, request: pb.TransitionsRequest) -> None:
+        request.obs_keys.extend(self._observed)
+        request.action_keys.extend(self._acted)
+        request.action_leads_to_row = self._action_key == "prev_action"
+
+    def decode(
+        self, reply: pb.Transitions, payload: Sequence[Bytes], schema: Schema, frame_stack: int
+    ) -> Transitions:
+        """Every array is a copy, which the caller owns."""
+        observed, acted = schema.select(self._observed), schema.select(self._acted)
+        ids = _copied(reply.rows.step_ids, np.uint8).reshape(-1, step_ids.SIZE)
+        stacks = (2, len(ids), frame_stack) if frame_stack > 1 else (2, len(ids))
+        frames = np.frombuffer(reply.frames, "<i4").reshape(stacks)
+        obs, next_obs, actions = {}, {}, {}
+        for field, data in zip(observed, payload[: len(observed)], strict=True):
+            rows = _rows(field, data, frames.size)
+            obs[field.name], next_obs[field.name] = rows.take(frames[0], 0), rows.take(frames[1], 0)
+        for field, data in zip(acted, payload[len(observed) :], strict=True):
+            actions[field.name] = _rows(field, data, len(ids)).copy()
+        drawn = row_attributes(reply.rows)
+        return Transitions(
+            obs=self._observation(obs),
+            action=unflatten(self._action_key, actions, self._paths),
+            reward=_copied(reply.reward, "<f4"),
+            next_obs=self._observation(next_obs),
+            terminated=_copied(reply.terminated, bool),
+            truncated=_copied(reply.truncated, bool),
+            discount=_copied(reply.discount, "<f4"),
+            weight=drawn["weight"],
+            probability=drawn["probability"],
+            long_term=drawn["long_term"],
+            step_ids=ids,
+        )
+
+    def _observation(self, flat: dict[str, Array]) -> Any:
+        keys = self._obs_keys
+        if isinstance(keys, str):
+            return unflatten(keys, flat, self._paths)
+        return {key: unflatten(key, flat, self._paths) for key in keys}
+
+
+def _copied(data: bytes, dtype: Any) -> Array:
+    return np.frombuffer(bytearray(data), dtype)
+
+
+def _rows(field: Field, data: Bytes, count_if_empty: int) -> Array:
+    if not field.nbytes:
+        return np.empty((count_if_empty, *field.shape), field.dtype)
+    return np.frombuffer(data, field.dtype).reshape(-1, *field.shape)

@@ -1,0 +1,143 @@
+"""Writes one environment's transitions as rows, so that each observation is stored once."""
+
+import contextlib
+import threading
+from collections import OrderedDict
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from replaysvc.client import values
+from replaysvc.client.table import Table
+from replaysvc.core import limits
+from replaysvc.core.errors import SchemaError, SettingsError, Unavailable, warn
+from replaysvc.core.interrupts import holding
+from replaysvc.core.nested import KeyPath, name_of, names_under
+from replaysvc.core.schema import Array, Field, Schema
+
+_FLAGS = {name: Field(name, "bool", (), 0, 0, 1) for name in ("terminated", "truncated")}
+_REAL_SCALARS = (float, int, np.floating, np.integer)
+_RESUMED_BEFORE_WARNING = 3  # once or twice may be chance, where there are few distinct observations
+
+
+class TransitionWriter:
+    """A row is an observation with the action and reward that led to it, so an episode opens with two."""
+
+    def __init__(self, table: Table, worker: int | str, timeout: float | None) -> None:
+        self._table = table
+        self.writer = table.writer(worker, timeout=timeout)
+        self._lock = threading.RLock()
+        self.key_paths: list[KeyPath] = []  # of the fields whose names do not show how they were nested
+        # The last row's observation while its episode goes on, by the writer's position. It is set for
+        # both outcomes before a write, so it is right wherever an interrupt stops that.
+        self._latest: dict[int, list[bytes] | None] = {}
+        self._cut_short: OrderedDict[int, None] = OrderedDict()  # hashes of such episodes' last observations
+        self._resumed = 0
+
+    def add(self, obs: Any, action: Any, reward: Any, next_obs: Any, terminated: Any, truncated: Any) -> None:
+        terminated, truncated = _flag("terminated", terminated), _flag("truncated", truncated)
+        rest = {
+            # A Python float is the writer's quickest case, and makes a new table's rewards float32.
+            "reward": float(reward) if isinstance(reward, _REAL_SCALARS) else _one_number(reward),
+            "is_first": False,
+            "is_last": terminated or truncated,
+            "is_terminal": terminated,
+        }
+        holding(self._lock, self._add, obs, action, next_obs, rest)
+
+    def _add(self, obs: Any, action: Any, next_obs: Any, rest: dict[str, Any]) -> None:
+        position, schema = self.writer.position, self.writer._schema
+        latest = self._latest.get(position)
+        if schema is None or latest is None or latest != _stored_bytes(obs, schema):
+            self._open_episode(obs, action, next_obs, rest)
+            if schema is not None and latest is not None:
+                self._note_break(latest, _stored_bytes(obs, schema))
+            return
+        row = _flat("obs", next_obs, schema.fields) | _flat("prev_action", action, schema.fields) | rest
+        following = None if rest["is_last"] else _stored_bytes(next_obs, schema)
+        self._latest = {position: latest, position + 1: following}
+        self.writer.add(row)
+
+    def _open_episode(self, obs: Any, action: Any, next_obs: Any, rest: dict[str, Any]) -> None:
+        """Write the first row and the one that follows it: both, or neither."""
+        schema = self.writer._schema
+        known = schema.specs if schema else self._table.fields
+        acted = _flat("prev_action", action, known)
+        opening = {"reward": 0.0, "is_first": True, "is_last": False, "is_terminal": False}
+        flats = _flat("obs", obs, known) | acted | opening, _flat("obs", next_obs, known) | acted | rest
+        if not names_under("obs", flats[0]) or not acted:
+            raise SchemaError("A transition's observation and action must not be empty mappings.")
+        if schema is None:
+            specs = known or values.infer_joined_specs(*flats)
+            _stacked(flats, Schema.lay_out(specs, lambda _: False))  # a bad transition must change nothing
+            self._record_nesting(
+                [*values.leaves("obs", obs, known), *values.leaves("prev_action", action, known)]
+            )
+            schema = self.writer._use_fields(specs)  # another actor may have fixed them first
+        rows, position = _stacked(flats, schema), self.writer.position
+        for name in acted:
+            rows[name][0] = 0
+        following = None if rest["is_last"] else _stored_bytes(next_obs, schema)
+        self._latest = {position: self._latest.get(position), position + 2: following}
+        self.writer.extend(rows)
+
+    def _record_nesting(self, leaves: list[tuple[KeyPath, Any]]) -> None:
+        """On the table, so that learners in other processes get the values back as they were given."""
+        self.key_paths = [path for path, _ in leaves if path != tuple(name_of(path).split("/"))]
+        if self.key_paths and not self._table._key_paths():
+            # A server of release 0.1 has no such setting, and shards take none while one is down.
+            with contextlib.suppress(SettingsError, Unavailable):
+                self._table.configure(key_paths=self.key_paths)
+
+    def _note_break(self, left_off: list[bytes], obs: list[bytes]) -> None:
+        """An episode that picks up where an earlier one broke off shows that environments take turns."""
+        if self._resumed >= _RESUMED_BEFORE_WARNING:
+            return
+        self._resumed += self._cut_short.pop(hash(tuple(obs)), True) is None
+        self._cut_short[hash(tuple(left_off))] = None
+        if len(self._cut_short) > limits.BATCH_SIZE:
+            self._cut_short.popitem(last=False)
+        if self._resumed == _RESUMED_BEFORE_WARNING:
+            self._cut_short.clear()
+            warn(
+                "The transitions of several environments seem to be interleaved. Each break is stored as a "
+                "truncation, which cuts n-step returns and frame stacks short. Pass env=NUMBER to add()."
+            )
+
+
+def _flat(name: str, value: Any, fields: Collection[str]) -> dict[str, Any]:
+    if isinstance(value, Mapping | tuple):
+        return values.by_name(values.leaves(name, value, fields))
+    return {name: value}
+
+
+def _stacked(flats: Sequence[dict[str, Any]], schema: Schema) -> dict[str, Array]:
+    for flat in flats:
+        values.check_keys(flat, schema)
+    return {
+        name: np.stack([values.convert(field, flat[name]) for flat in flats])
+        for name, field in schema.fields.items()
+    }
+
+
+def _stored_bytes(obs: Any, schema: Schema) -> list[bytes]:
+    """Bytes compare quickly, make NaN equal to itself, and outlast the caller's reuse of an array."""
+    whole = schema.fields.get("obs")
+    if whole and type(obs) is np.ndarray and obs.dtype == whole.dtype and obs.shape == whole.shape:
+        return [obs.tobytes()]
+    flat, names = _flat("obs", obs, schema.fields), names_under("obs", schema.fields)
+    if flat.keys() != set(names):
+        return []  # it matches nothing, and the write then says which field is wrong
+    return [values.convert(schema.fields[name], flat[name]).tobytes() for name in names]
+
+
+def _one_number(reward: Any) -> Any:
+    array = values.as_array("reward", reward)
+    return float(array.reshape(())) if array.size == 1 and array.dtype.kind != "c" else array
+
+
+def _flag(name: str, value: Any) -> bool:
+    return bool(
+        value if type(value) is bool or type(value) is np.bool_ else values.convert(_FLAGS[name], value)
+    )

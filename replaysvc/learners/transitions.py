@@ -1,0 +1,83 @@
+"""A batch of n-step transitions."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any
+
+from replaysvc.client.tensors import as_index, to_tensors
+from replaysvc.core.nested import map_leaves
+from replaysvc.core.schema import Array
+
+_NUMBERS = ("reward", "terminated", "truncated", "discount", "weight")
+
+
+@dataclass(eq=False)
+class Transitions:
+    """A batch of transitions, one in each row. The target is always `reward + discount * V(next_obs)`.
+
+    A transition sums k <= `n_step` rewards, and stops at the end of its episode or stream.
+
+    Attributes:
+        obs: An array, or a dict or tuple of arrays, as it was added.
+        action: Likewise: the action taken at `obs`.
+        reward: The discounted sum of the k rewards, as float32.
+        next_obs: The observation k steps on.
+        terminated: Whether the episode terminated within those steps.
+        truncated: Whether it ended there without terminating.
+        discount: `gamma ** k`, or 0 after termination, as float32.
+        weight: The importance weight, to multiply the loss by. It is 1 without priorities.
+        probability: Its chance in one draw.
+        long_term: Whether it came from the reservoir.
+        step_ids: uint8 of shape (rows, 20): of the row after each observation, which holds its priority.
+    """
+
+    obs: Any
+    action: Any
+    reward: Any
+    next_obs: Any
+    terminated: Any
+    truncated: Any
+    discount: Any
+    weight: Any
+    probability: Array
+    long_term: Array
+    step_ids: Array
+
+    def __len__(self) -> int:
+        return len(self.step_ids)
+
+    def torch(
+        self, device: Any = None, *, pin_memory: bool = False, action_column: bool = False
+    ) -> "Transitions":
+        """Convert to tensors that are ready for a loss.
+
+        Args:
+            device: Where to put them. On the CPU, those that keep their dtype share the arrays' memory.
+            pin_memory: Whether to copy them through pinned memory, where CUDA is available.
+            action_column: Whether scalar actions get the shape (rows, 1), for `gather`.
+
+        Returns:
+            `Transitions` with float32 rewards and flags, and int64 discrete actions.
+
+        Raises:
+            ReplayError: PyTorch is not installed, or lacks a field's dtype.
+        """
+
+        def shaped(action: Any) -> Any:
+            return as_index(action[:, None] if action_column and action.ndim == 1 else action)
+
+        arrays = {name: getattr(self, name) for name in ("obs", "action", "next_obs", *_NUMBERS)}
+        tensors = to_tensors(arrays)
+        tensors["action"] = map_leaves(shaped, tensors["action"])
+        tensors |= {name: tensors[name].float() for name in _NUMBERS}
+        if device is not None or pin_memory:
+            tensors = to_tensors(tensors, device, pin_memory=pin_memory)
+        return dataclasses.replace(self, **tensors)
+
+    def pin_memory(self) -> "Transitions":
+        """The hook that `DataLoader(pin_memory=True)` calls.
+
+        Returns:
+            The same as `torch(pin_memory=True)`.
+        """
+        return self.torch(pin_memory=True)

@@ -1,0 +1,1 @@
+"""What both ends know of the proto: framing, conversions and credentials."""

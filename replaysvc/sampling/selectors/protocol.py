@@ -1,0 +1,58 @@
+"""What every selector can do. A draw uses nothing else of one."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple, Protocol
+
+from replaysvc.core.schema import Array
+from replaysvc.sampling.queue import Cursor
+from replaysvc.sampling.valid import Change
+
+
+class Unserved(NamedTuple):
+    """What a draw that consumes may take: each stream from its cursor on, in steps of `stride`."""
+
+    cursors: Iterator[Cursor]
+    stride: int
+
+
+class Rows(NamedTuple):
+    """The rows to pick from one side of a table: its FIFO or its reservoir."""
+
+    components: Array  # for each row, the component of the selector that draws it
+    uniforms: Array  # for each row, a random number in [0, 1)
+    shares: Sequence[float]  # for each component, the chance that any row of the batch is left to it
+    unserved: Unserved | None = None
+
+
+class Picks(NamedTuple):
+    slots: Array  # of each window's last step. There are fewer than rows only if `unserved` ran out
+    probability: Array
+
+
+class Mass(NamedTuple):
+    """What a component weighs on this shard. Across shards, only those of the highest rank count."""
+
+    weight: float
+    rank: int = 0  # 0 for a count of windows, 1 for a sum of priorities, 2 for a count of infinite ones
+
+
+class WindowSelector(Protocol):
+    """Chooses among the valid windows of one shape. The table's index lock guards it."""
+
+    def update(self, change: Change) -> None:
+        """Weigh the windows of some pages anew."""
+
+    def resum(self, extents: Array) -> None:
+        """Finish a series of updates, which lay within these extents."""
+
+    def pick(self, rows: Rows) -> Picks:
+        """Choose a window for each row. It changes nothing."""
+
+    def probability(self, slots: Array, shares: Sequence[float]) -> Array:
+        """The chance that one row is each of these windows, where `shares` is as in `Rows`."""
+
+    def masses(self) -> list[Mass]:
+        """One for each component."""
+
+    def possible(self) -> list[int]:
+        """For each component, the windows to which it gives a chance above 0."""
