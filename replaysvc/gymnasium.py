@@ -11,8 +11,9 @@ from typing_extensions import Self
 from replaysvc.client.table import Table
 from replaysvc.client.values import as_array
 from replaysvc.core import limits
-from replaysvc.core.errors import InvalidRequest, quoted
+from replaysvc.core.errors import InvalidRequest, SchemaError, quoted
 from replaysvc.core.nested import map_leaves
+from replaysvc.core.schema import Array
 from replaysvc.learners.replay_buffer import ReplayBuffer
 
 try:
@@ -109,17 +110,19 @@ class Collector:
         env, mode = self._env, self._mode
         # The environment gets a copy of its own, since some scale or clip the action in place.
         new_obs, *numbers, info = env.step(_copied(action))
-        rewards, terminals, cut_offs = (
-            as_array(name, value).reshape(self._count)
-            for name, value in zip(("reward", "terminated", "truncated"), numbers, strict=True)
-        )
+        if len(numbers) != 3:
+            raise InvalidRequest(
+                f"The environment's step returned {len(numbers) + 2} values, not Gymnasium's five: "
+                "observation, reward, terminated, truncated and info."
+            )
+        rewards, terminals, cut_offs = map(self._one_each, ("reward", "terminated", "truncated"), numbers)
         ended = np.logical_or(terminals, cut_offs) & ~self._resetting
         before, after = self._each("observation", obs), self._each("observation", new_obs)
         actions = self._each("action", action)
         if mode == AutoresetMode.SAME_STEP and ended.any():
             # By who is done, since not every environment gives the mask `_final_obs`.
             for i, final in self._final_observations(info, np.flatnonzero(ended).tolist()):
-                after[i] = _in_floats(env.single_observation_space, final)
+                after[i] = _widened(env.single_observation_space, final)
         for i in np.flatnonzero(~self._resetting).tolist():
             stream = i if self._is_vector else None
             self.buffer.add(
@@ -137,12 +140,20 @@ class Collector:
             new_obs, _ = env.reset(options={"reset_mask": ended}) if self._is_vector else env.reset()
         return new_obs
 
+    def _one_each(self, name: str, value: Any) -> Array:
+        array = as_array(name, value)
+        if array.size != self._count:
+            raise SchemaError(
+                f"Field {quoted(name)} must have one number for each environment, not {array.shape}."
+            )
+        return array.reshape(self._count)
+
     def _each(self, kind: str, value: Any) -> list[Any]:
         """Each environment's observation or action."""
         space = getattr(self._env, f"{kind}_space")
         if not self._is_vector:
-            return [_in_floats(space, value)]
-        return list(iterate(space, _in_floats(space, value)))
+            return [_widened(space, value)]
+        return list(iterate(space, _widened(space, value)))
 
     def _final_observations(self, info: Any, ended: list[int]) -> list[tuple[int, Any]]:
         if isinstance(info, list):  # as DictInfoToList gives it
@@ -188,13 +199,14 @@ def _copied(value: Any) -> Any:
     return map_leaves(lambda x: x.detach().clone() if hasattr(x, "detach") else copy.deepcopy(x), value)
 
 
-def _in_floats(space: Any, value: Any) -> Any:
-    """Whole numbers as floats wherever the space has floats, so that they fix no field as an integer."""
+def _widened(space: Any, value: Any) -> Any:
+    """Bools and whole numbers in their Box's dtype, so that they fix no field as narrower than its space."""
     if isinstance(space, spaces.Dict) and isinstance(value, Mapping):
-        return {key: _in_floats(space.spaces.get(key), item) for key, item in value.items()}
+        return {key: _widened(space.spaces.get(key), item) for key, item in value.items()}
     if isinstance(space, spaces.Tuple) and isinstance(value, tuple | list) and len(value) == len(space):
-        return tuple(map(_in_floats, space.spaces, value))
-    if isinstance(space, spaces.Box) and space.dtype.kind == "f":
+        return tuple(map(_widened, space.spaces, value))
+    if isinstance(space, spaces.Box):
         array = as_array("an observation or action", value)
-        return array.astype(space.dtype) if array.dtype.kind in "biu" else value
+        narrower = "biu" if space.dtype.kind == "f" else "b"
+        return array.astype(space.dtype) if array.dtype.kind in narrower else value
     return value

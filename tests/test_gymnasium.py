@@ -196,3 +196,32 @@ def test_final_observations_may_be_a_dict_of_batched_arrays():
         Collector(Simulator(), buffer).collect(None, 1)
         t = buffer.sample(2, replace=False)
     assert sorted(zip(t.next_obs["x"], t.terminated, strict=True)) == [(1.5, False), (2.5, True)]
+
+
+class Scripted(gymnasium.Env):
+    observation_space, action_space = (
+        gymnasium.spaces.Box(0, 999, (2,), np.int32),
+        gymnasium.spaces.Discrete(2),
+    )
+
+    def __init__(self, *results):
+        self.results = iter(results)
+
+    def reset(self, seed=None, options=None):
+        return np.zeros(2, bool), {}
+
+    def step(self, action):
+        return next(self.results)
+
+
+def test_odd_environments_are_taken_or_named():
+    low, high = np.zeros(2, bool), np.array([300, 1], np.int32)
+    with replaysvc.ReplayBuffer(10) as buffer:
+        with pytest.raises(replaysvc.InvalidRequest, match="4 values"):
+            Collector(Scripted((low, 0.0, False, {})), buffer).collect(None, 1)
+        with pytest.raises(replaysvc.SchemaError, match="reward"):
+            Collector(Scripted((low, [0.0, 1.0], False, False, {})), buffer).collect(None, 1)
+        Collector(Scripted((low, 0.0, False, False, {}), (high, 0.0, True, False, {})), buffer).collect(
+            None, 2
+        )
+        assert buffer.sample(2, replace=False).next_obs.max() == 300

@@ -1,7 +1,8 @@
 """Finishes what a program left open, when an exception unwinds it, its store closes or its process ends.
 
-On its way out a program may pass many `with` blocks, and then the exit hook. They share one
-deadline: data gets EXIT_SECONDS from the first moment at which the program began to leave with it.
+On its way out a program may pass many `with` blocks, and then the exit hook. Together they wait for
+EXIT_SECONDS. The exception carries what is left of that from one to the next, so a program that
+catches it and carries on has the full time again for its next one.
 """
 
 import atexit
@@ -22,7 +23,11 @@ from replaysvc.core.process import Owner, PerProcess
 from replaysvc.core.threads import on_own_thread
 
 EXIT_SECONDS = 10
-_DEPARTURE_SECONDS = 60  # a program that is still running after this long was not leaving after all
+_GRACE_SECONDS = 2  # more for senders that are not stuck, since those that are may have used up the rest
+_SAME_EXIT_SECONDS = (
+    5  # a program that still runs this long after its last clean-up was not leaving after all
+)
+_CARRIED = "_replaysvc_seconds_left"
 
 
 class Background(Protocol):
@@ -49,8 +54,14 @@ class _Unfinished:
 
 
 _unfinished = PerProcess(_Unfinished)
-# The recent moments at which the program began to leave, each with its deadline, oldest first.
-_departures: list[tuple[float, float]] = []
+
+
+class _Latest:
+    """The latest clean-up on the way out, for those after it that no longer see its exception."""
+
+    ended = -math.inf
+    seconds_left = 0.0
+    by_interrupt = False
 
 
 def track(transport: Transport, work: Background) -> None:
@@ -92,51 +103,54 @@ def after_interrupt() -> bool:
     return isinstance(sys.exc_info()[1], KeyboardInterrupt)
 
 
-def begin_departure() -> None:
-    now = time.monotonic()
-    _departures[:] = [*_recent_departures(), (now, now + EXIT_SECONDS)]
-    for work in tracked(None):
-        if isinstance(work, Sender):
-            work.hasten()
-
-
-def _recent_departures() -> list[tuple[float, float]]:
-    since = time.monotonic() - _DEPARTURE_SECONDS
-    return [departure for departure in _departures if departure[0] > since]
-
-
-def _give_up() -> None:
-    _departures[:] = [(time.monotonic(), -math.inf)]
+def _seconds_to_wait(error: BaseException | None, *, exiting: bool) -> float:
+    """It is negative once some of the grace is used, and minus infinity after a second Ctrl-C."""
+    seen = set()
+    while error is not None and id(error) not in seen:
+        if _CARRIED in vars(error):
+            return float(vars(error)[_CARRIED])
+        seen.add(id(error))
+        error = error.__context__
+    recent = time.monotonic() < _Latest.ended + _SAME_EXIT_SECONDS
+    return _Latest.seconds_left if recent and (exiting or _Latest.by_interrupt) else EXIT_SECONDS
 
 
 class _CleanUp:
     """It outlasts a first Ctrl-C. One that comes while the program is already leaving ends all waits."""
 
     def __init__(self, *, exiting: bool = False) -> None:
-        self._leaving = exiting or sys.exc_info()[1] is not None or not threading.main_thread().is_alive()
-        self._began = time.monotonic()
+        error = sys.exc_info()[1]
+        exiting = exiting or not threading.main_thread().is_alive()
+        self._leaving = exiting or error is not None
+        self._until = time.monotonic() + _seconds_to_wait(error, exiting=exiting)
 
     def run(self, job: Callable[["_CleanUp"], object]) -> None:
         def whole() -> None:
-            if self._leaving:
-                begin_departure()
+            for work in tracked(None) if self._leaving else ():
+                if isinstance(work, Sender):
+                    work.hasten()
             job(self)
 
         try:
             shielded(whole)
-        except KeyboardInterrupt as interrupt:
-            if self._leaving or isinstance(interrupt.__context__, KeyboardInterrupt):
-                _give_up()
+        except BaseException:
+            if self._leaving and after_interrupt():
+                self._until = -math.inf
+            self._hand_on(sys.exc_info()[1])
             raise
+        if self._leaving:
+            self._hand_on(sys.exc_info()[1])
 
-    def seconds_left(self, work: Background) -> float:
-        deadline = self._began + EXIT_SECONDS
-        if isinstance(work, Sender):
-            shared = next((until for at, until in _recent_departures() if at >= work.given_at), deadline)
-            # One that has nothing to lose and a server that answers needs only a moment to say goodbye.
-            healthy = not work.unfinished and not work.failing and shared > -math.inf
-            deadline = min(deadline, max(shared, self._began + 1) if healthy else shared)
-        return max(0.0, deadline - time.monotonic())
+    def _hand_on(self, error: BaseException | None) -> None:
+        now = time.monotonic()
+        _Latest.ended, _Latest.seconds_left = now, self._until - now
+        _Latest.by_interrupt = isinstance(error, KeyboardInterrupt)
+        if error is not None:
+            vars(error)[_CARRIED] = self._until - now
+
+    def seconds_left(self, work: Background | None = None) -> float:
+        grace = _GRACE_SECONDS if isinstance(work, Sender) and not work.stuck else 0
+        return max(0.0, self._until + grace - time.monotonic())
 
     def finish(self, works: Sequence[Background], timeout: float = math.inf) -> None:
         for work in works:
@@ -146,7 +160,7 @@ class _CleanUp:
                     break
                 except KeyboardInterrupt:
                     if self._leaving:
-                        _give_up()
+                        self._until = -math.inf
                 except ReplayError as error:
                     if not isinstance(error, WriteTimeout) or (isinstance(work, Sender) and work.unfinished):
                         warn(f"replaysvc could not flush everything: {error}")
@@ -189,17 +203,17 @@ def finish_or_raise(works: Sequence[Sender]) -> None:
         for work in _own(works):
             work.finish(clean_up.seconds_left(work))
 
-    _CleanUp(exiting=True).run(job)
+    _CleanUp().run(job)
 
 
-def close(transport: Transport, then: Callable[[], object] = lambda: None) -> None:
-    """`then` belongs to the same step, so an interrupt cannot come between the two."""
+def close(transport: Transport, then: Callable[[float], object] = lambda seconds: None) -> None:
+    """`then` gets the seconds that are left. An interrupt cannot come between the closing and that call."""
 
     def job(clean_up: _CleanUp) -> None:
         try:
             clean_up.close(transport)
         finally:
-            then()
+            then(clean_up.seconds_left())
 
     _CleanUp().run(job)
 

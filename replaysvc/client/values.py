@@ -2,6 +2,7 @@
 
 import math
 import sys
+from collections import deque
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -25,7 +26,9 @@ _PYTHON_NUMBERS = (bool, int, float, complex)
 # Fields that hold real numbers, even where the first step's happen to be whole.
 _REAL_FIELDS = ("reward", "rewards", "discount")
 # Trainers hold one number of these with an axis of length 1 as often as without.
-_AXIS_OPTIONAL = {*_REAL_FIELDS, *EPISODE_FLAGS, "terminated", "truncated", "done", "action", "prev_action"}
+_AXIS_OPTIONAL = {*_REAL_FIELDS, *EPISODE_FLAGS, "terminated", "truncated", "done", "dones"}
+_AXIS_OPTIONAL |= {"action", "actions", "prev_action"}
+_SEQUENCES = (list, tuple, deque)
 
 
 def flatten(step: object) -> dict[str, Any]:
@@ -57,8 +60,10 @@ def _flatten_into(flat: dict[str, Any], mapping: Mapping[Any, Any], prefix: str,
 
 def as_array(name: str, value: Any) -> Array:
     try:
-        if hasattr(value, "detach") and hasattr(value, "numpy"):
-            value = _from_torch(value.detach().cpu())
+        if _is_tensor(value):
+            value = _from_torch(value)
+        elif isinstance(value, _SEQUENCES) and len(value) and _is_tensor(value[0]):
+            value = [_from_torch(item) if _is_tensor(item) else item for item in value]
         if _has_masked_entries(value):
             raise ValueError("it has masked entries")
         array = np.asarray(value)
@@ -74,13 +79,18 @@ def as_array(name: str, value: Any) -> Array:
 
 def _has_masked_entries(value: Any, depth: int = 0) -> bool:
     """NumPy would take the numbers that lie under the mask, also from the items of a list."""
-    if isinstance(value, list | tuple) and depth <= limits.DIMENSIONS + 1:
-        nested = any(issubclass(kind, list | tuple | np.ma.MaskedArray) for kind in set(map(type, value)))
+    if isinstance(value, _SEQUENCES) and depth <= limits.DIMENSIONS + 1:
+        nested = any(issubclass(kind, (*_SEQUENCES, np.ma.MaskedArray)) for kind in set(map(type, value)))
         return nested and any(_has_masked_entries(item, depth + 1) for item in value)
     return isinstance(value, np.ma.MaskedArray) and bool(np.ma.is_masked(value))
 
 
+def _is_tensor(value: Any) -> bool:
+    return hasattr(value, "detach") and hasattr(value, "numpy")
+
+
 def _from_torch(tensor: Any) -> Array:
+    tensor = tensor.detach().cpu()
     if str(tensor.dtype) == "torch.bfloat16":
         bits = tensor.resolve_neg().view(sys.modules["torch"].int16)
         return np.asarray(bits.numpy()).view(numpy_dtype("bfloat16"))
@@ -113,9 +123,13 @@ def infer_specs(flat: Mapping[str, Any], *, leading_axes: int = 0) -> dict[str, 
 def by_role(specs: Mapping[str, Spec]) -> dict[str, Spec]:
     """With a float for a reward that came as an integer, since the next may be 0.5."""
     return {
-        name: ("float32" if name in _REAL_FIELDS and _is_whole(dtype) else dtype, shape)
+        name: ("float32" if _role(name) in _REAL_FIELDS and _is_whole(dtype) else dtype, shape)
         for name, (dtype, shape) in specs.items()
     }
+
+
+def _role(name: str) -> str:
+    return name.removeprefix("next/")  # where TorchRL keeps a step's reward and flags
 
 
 def _is_whole(dtype: str) -> bool:
@@ -129,9 +143,15 @@ def infer_joined_specs(first: Mapping[str, Any], second: Mapping[str, Any]) -> d
         (dtype, shape), other = specs[name], later[name][0]
         if _is_whole(dtype) and not _is_whole(other):
             specs[name] = other, shape
-        elif _is_whole(dtype) and not (dtype != "bool" and _is_plain_python(second[name])):
+        elif _is_whole(dtype) and not _python_ints_fit(second[name], dtype):
             specs[name] = np.promote_types(dtype, other).name, shape
     return specs
+
+
+def _python_ints_fit(value: Any, dtype: str) -> bool:
+    if dtype == "bool" or not _is_plain_python(value):
+        return False
+    return all(np.iinfo(dtype).min <= number <= np.iinfo(dtype).max for number in np.ravel(value).tolist())
 
 
 def check_keys(flat: Mapping[str, Any], schema: Schema) -> None:
@@ -146,7 +166,7 @@ def check_keys(flat: Mapping[str, Any], schema: Schema) -> None:
 
 def fits_shape(field: Field, shape: tuple[int, ...]) -> bool:
     one_number = math.prod(shape) == math.prod(field.shape) == 1
-    return shape == field.shape or (one_number and field.name in _AXIS_OPTIONAL)
+    return shape == field.shape or (one_number and _role(field.name) in _AXIS_OPTIONAL)
 
 
 def convert(field: Field, value: Any, leading: tuple[int, ...] = ()) -> Array:

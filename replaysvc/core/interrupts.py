@@ -23,7 +23,7 @@ _WAKE_SECONDS = 0.2
 
 class _ThreadState(threading.local):
     job: "_Job[Any] | None" = None  # that this thread is running for another
-    shared_lock: Any = None  # the latest that it took with `holding_shared`
+    shared_lock: Any = None  # the outermost that it holds by `holding_shared`, or the latest
 
 
 _this_thread = _ThreadState()
@@ -36,7 +36,9 @@ def holding(lock: AbstractContextManager[object], call: Callable[..., T], *argum
 
 def holding_shared(lock: threading.RLock, call: Callable[[Any], T], argument: Any) -> T:
     """As `holding`, for a lock that shielded jobs take too. See `shielded` for why it is noted."""
-    _this_thread.shared_lock = lock
+    noted = _this_thread.shared_lock
+    if noted is not lock and (noted is None or not noted._is_owned()):  # a signal handler may be calling
+        _this_thread.shared_lock = lock
     with lock: return call(argument)  # fmt: skip  # noqa: E701
 
 
@@ -49,7 +51,7 @@ class _Job(Generic[T]):
         self._outcome: list[T | BaseException] = []
         self.ending = threading.Lock()
         self.ending.acquire()
-        self.interrupted = self.delivered = False
+        self.interrupted = self.delivered = self.awaits_server = False
         self.wakers: list[Callable[[], object]] = []
 
     def run(self) -> None:
@@ -73,14 +75,18 @@ class _Job(Generic[T]):
         return self._outcome[0]
 
     def interrupt(self, undo: Callable[[T], object] | None) -> None:
-        """Return once the job has ended, or can no longer start. A second interrupt does not wait."""
+        """Return once the job has ended, can no longer start, or is held up by a server that is silent.
+
+        A second interrupt does not wait at all.
+        """
         if self._claim.acquire(blocking=False):
             return
         self.interrupted = True
         for wake in list(self.wakers):
             wake()
-        if not self._ended:
-            self._wait()
+        while not self._ended and not self.ending.acquire(timeout=2 * _WAKE_SECONDS):
+            if self.awaits_server:
+                return
         if undo and self._outcome and not isinstance(result := self._outcome[0], BaseException):
             shielded(functools.partial(undo, result))
 
@@ -144,3 +150,14 @@ def interruptible(wake: Callable[[], object]) -> Iterator[None]:
     finally:
         job.wakers.pop()
         check_interrupt()
+
+
+@contextmanager
+def awaiting_server() -> Iterator[None]:
+    """Marks a wait for a reply. An interrupted caller may leave meanwhile, and the job goes on without it."""
+    job = _this_thread.job or _Job(lambda: None)
+    job.awaits_server = True
+    try:
+        yield
+    finally:
+        job.awaits_server = False

@@ -20,7 +20,7 @@ _by_directory: PerProcess[dict[str, "Home"]] = PerProcess(dict)
 class Home:
     """A store and its tables. A directory has one in each process, which its last user closes."""
 
-    def __init__(self, store: Store, clean_up: Callable[[], object] = lambda: None) -> None:
+    def __init__(self, store: Store, clean_up: Callable[[float], object] = lambda seconds: None) -> None:
         self.store = store
         self._clean_up = clean_up
         self._owner = Owner()
@@ -34,7 +34,7 @@ class Home:
 
         def join() -> Home:
             if key not in homes:
-                homes[key] = cls(stores.open(directory), lambda: homes.pop(key))
+                homes[key] = cls(stores.open(directory), lambda seconds: homes.pop(key))
             return homes[key].used_by(user)
 
         return holding(_lock.get(), join)
@@ -44,11 +44,11 @@ class Home:
         return cls(stores.open_temporary("replaysvc-")).used_by(user)
 
     @classmethod
-    def on_server(cls, connect: Callable[[], Store], temporary_table: str | None, user: object) -> "Home":
-        def clean_up() -> None:
+    def on_server(cls, connect: Callable[..., Store], temporary_table: str | None, user: object) -> "Home":
+        def clean_up(seconds: float) -> None:
             # Once the store is closed, or its writers would warn that their table is gone.
             if temporary_table:
-                with contextlib.suppress(ReplayError), connect() as store:
+                with contextlib.suppress(ReplayError), connect(timeout=max(seconds, 0.5)) as store:
                     store.delete_table(temporary_table)
 
         return cls(connect(), clean_up).used_by(user)
@@ -72,6 +72,6 @@ class Home:
         if not self._users and not self._closed:
             lifetime.close(self.store._transport, then=self._forget)
 
-    def _forget(self) -> None:
+    def _forget(self, seconds: float) -> None:
         self._closed = True
-        self._clean_up()
+        self._clean_up(seconds)

@@ -115,7 +115,7 @@ class Replay:
             scratch = None
             if table is None and path is None:
                 table = scratch = f"temporary-{uuid.uuid4().hex}"
-            home = Home.on_server(lambda: connect(address, token=token, tls=tls), scratch, user)
+            home = Home.on_server(partial(connect, address, token=token, tls=tls), scratch, user)
         elif path is None:
             home = Home.temporary(user)
         elif "://" in path:

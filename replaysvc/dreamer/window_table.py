@@ -74,6 +74,9 @@ class WindowTable:
         except TableNotFound:
             try:
                 self.table = store.create_table(name, wanted.capacity or limits.CAPACITY, **wanted.settings)
+                # So that episodes with the other convention are refused, and not mixed in.
+                with contextlib.suppress(SettingsError):  # a server of release 0.1 has no such setting
+                    self.table.configure(action_leads_to_row=False)
             except SettingsError:
                 if name not in store.tables():
                     raise

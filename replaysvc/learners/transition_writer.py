@@ -4,6 +4,7 @@ import contextlib
 import threading
 from collections import OrderedDict
 from collections.abc import Collection, Mapping, Sequence
+from concurrent.futures import Future
 from typing import Any
 
 import numpy as np
@@ -15,9 +16,9 @@ from replaysvc.core.errors import SchemaError, SettingsError, Unavailable, warn
 from replaysvc.core.interrupts import holding
 from replaysvc.core.nested import KeyPath, name_of, names_under
 from replaysvc.core.schema import Array, Field, Schema
+from replaysvc.core.threads import waiting_pool
 
 _FLAGS = {name: Field(name, "bool", (), 0, 0, 1) for name in ("terminated", "truncated")}
-_REAL_SCALARS = (float, int, np.floating, np.integer)
 _RESUMED_BEFORE_WARNING = 3  # once or twice may be chance, where there are few distinct observations
 
 
@@ -29,6 +30,7 @@ class TransitionWriter:
         self.writer = table.writer(worker, timeout=timeout)
         self._lock = threading.RLock()
         self.key_paths: list[KeyPath] = []  # of the fields whose names do not show how they were nested
+        self._recording: Future[bool] | None = None  # the latest try at recording them, unless one succeeded
         # The last row's observation while its episode goes on, by the writer's position. It is set for
         # both outcomes before a write, so it is right wherever an interrupt stops that.
         self._latest: dict[int, list[bytes] | None] = {}
@@ -39,7 +41,7 @@ class TransitionWriter:
         terminated, truncated = _flag("terminated", terminated), _flag("truncated", truncated)
         rest = {
             # A Python float is the writer's quickest case, and makes a new table's rewards float32.
-            "reward": float(reward) if isinstance(reward, _REAL_SCALARS) else _one_number(reward),
+            "reward": float(reward) if _is_real(reward) else _one_number(reward),
             "is_first": False,
             "is_last": terminated or truncated,
             "is_terminal": terminated,
@@ -75,6 +77,9 @@ class TransitionWriter:
                 [*values.leaves("obs", obs, known), *values.leaves("prev_action", action, known)]
             )
             schema = self.writer._use_fields(specs)  # another actor may have fixed them first
+        elif self._recording and self._recording.done():  # in the background, since a shard may stay down
+            failed = self._recording.exception() or not self._recording.result()
+            self._recording = waiting_pool.get().submit(self._record_key_paths) if failed else None
         rows, position = _stacked(flats, schema), self.writer.position
         for name in acted:
             rows[name][0] = 0
@@ -85,10 +90,18 @@ class TransitionWriter:
     def _record_nesting(self, leaves: list[tuple[KeyPath, Any]]) -> None:
         """On the table, so that learners in other processes get the values back as they were given."""
         self.key_paths = [path for path, _ in leaves if path != tuple(name_of(path).split("/"))]
-        if self.key_paths and not self._table._key_paths():
-            # A server of release 0.1 has no such setting, and shards take none while one is down.
-            with contextlib.suppress(SettingsError, Unavailable):
-                self._table.configure(key_paths=self.key_paths)
+        if self.key_paths and not self._record_key_paths():
+            self._recording = waiting_pool.get().submit(self._record_key_paths)
+
+    def _record_key_paths(self) -> bool:
+        """False if it is worth another try."""
+        try:
+            if not self._table._key_paths():
+                with contextlib.suppress(SettingsError):  # a server of release 0.1 has no such setting
+                    self._table.configure(key_paths=self.key_paths)
+        except Unavailable:  # shards take no setting while one is down
+            return False
+        return True
 
     def _note_break(self, left_off: list[bytes], obs: list[bytes]) -> None:
         """An episode that picks up where an earlier one broke off shows that environments take turns."""
@@ -130,6 +143,12 @@ def _stored_bytes(obs: Any, schema: Schema) -> list[bytes]:
     if flat.keys() != set(names):
         return []  # it matches nothing, and the write then says which field is wrong
     return [values.convert(schema.fields[name], flat[name]).tobytes() for name in names]
+
+
+def _is_real(reward: Any) -> bool:
+    return isinstance(reward, float | np.floating | np.integer) or (
+        type(reward) is int and abs(reward) < 1e300
+    )
 
 
 def _one_number(reward: Any) -> Any:

@@ -72,18 +72,23 @@ class DirectoryLock:
             ) from None
 
     def _open_file(self) -> tuple[int, int] | None:
-        """A descriptor, and the strongest lock that NFS grants on it. None if there can be no file."""
+        """A descriptor, and the lock to take on it. None if there can be no file."""
         if not self._reading:
             try:
                 existed = os.path.exists(self._file_path)
                 descriptor = os.open(self._file_path, os.O_RDWR | os.O_CREAT, 0o666)
-                self._made_file |= not existed
+                if not existed:
+                    self._made_file = True
+                    with contextlib.suppress(OSError):  # whoever may write the directory must lock it
+                        os.fchmod(descriptor, 0o666)
                 return descriptor, fcntl.LOCK_EX
             except OSError as error:
                 if error.errno not in _CANNOT_WRITE:
                     raise
+        # Two stores that could both write here must not share the lock, whoever owns its file.
+        alone = not self._reading and os.access(self._path, os.W_OK, effective_ids=True)
         try:
-            return os.open(self._file_path, os.O_RDONLY), fcntl.LOCK_SH
+            return os.open(self._file_path, os.O_RDONLY), fcntl.LOCK_EX if alone else fcntl.LOCK_SH
         except FileNotFoundError:
             return None
 

@@ -45,9 +45,10 @@ def import_source(source: Source, target: Endpoint, capacity: int | None, tally:
     settings = TableSettings(
         capacity or max(_LEAST_CAPACITY, total * len(target.shards)), mutable=source.mutable
     )
+    to_agree = bool(names_under("action", specs))
+    if to_agree:
+        target.check_actions(source.action_leads_to_row)
     schema = target.prepare(settings, values.by_role(specs)).schema
-    if names_under("action", schema.fields):
-        agree()
     homes, incoming = _assign_shards(chains, target.shards, ledger)
     target.warn_of_overflow(incoming, tally)
 
@@ -56,6 +57,9 @@ def import_source(source: Source, target: Endpoint, capacity: int | None, tally:
         for (_, number, at), piece in zip(queue, pending, strict=True):
             try:
                 slices = _checked(piece, schema, source.derived)
+                if to_agree:  # only now, so that an import of which nothing fits changes nothing
+                    agree()
+                    to_agree = False
                 slot = ledger.begin(chains[number], at, homes[number])
                 writer = writers.switch_to(slot.stream.shard, slot.stream.token, f"import-{number}")
                 if writer.position < slot.start:

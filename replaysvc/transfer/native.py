@@ -137,10 +137,12 @@ def _merge(
         for problem in shard.damage:
             tally.skip(problem)
     settings, specs = table.settings, table.schema.specs
+    target.check_actions(settings.action_leads_to_row)
     schema = target.prepare(settings.with_changes({"capacity": capacity or settings.capacity}), specs).schema
     if difference := schema.difference(specs):
         raise SchemaError(f"The backup does not match the table {quoted(target.name)}, whose {difference}.")
     target.agree_on_actions(settings.action_leads_to_row, tally, resuming=False)
+    target.adopt_key_paths(settings.key_paths)
     stretches = sorted(table.stretches(), key=lambda stretch: -table.age(stretch, stretch.start))
     destinations, incoming = _choose_destinations(stretches, target.shards, found)
     tally.already = sum(stretch.stop - stretch.start for stretch in stretches) - sum(incoming)

@@ -16,6 +16,7 @@ from replaysvc.client.store import Store
 from replaysvc.client.table import Table
 from replaysvc.core import limits
 from replaysvc.core.errors import InvalidRequest, SettingsError, TableNotFound, quoted
+from replaysvc.core.nested import KeyPath
 from replaysvc.core.paths import FilePath, as_path
 from replaysvc.core.schema import Spec
 from replaysvc.core.settings import CONVENTIONS, TableSettings
@@ -69,19 +70,22 @@ class Endpoint:
         self._whole.wait_for_updates()
         return held_back
 
-    def agree_on_actions(self, leads_to_row: bool | None, tally: Tally, *, resuming: bool) -> None:
-        """Record which action a row's `action` is, or refuse a source that differs from the table in that.
-
-        `resuming` says that the table has some of this very source already.
-        """
-        if leads_to_row is None or (description := self.describe()) is None:
-            return
-        recorded, meanings = description.settings.action_leads_to_row, ("taken at it", "that led to it")
-        if recorded is not None and recorded != leads_to_row:
+    def check_actions(self, leads_to_row: bool | None) -> None:
+        """Refuse a source that differs from the table in which action a row's `action` is."""
+        description, meanings = self.describe(), ("taken at it", "that led to it")
+        recorded = description.settings.action_leads_to_row if description else None
+        if recorded is not None and leads_to_row is not None and recorded != leads_to_row:
             raise SettingsError(
                 f"In the source, a row's `action` is the one {meanings[leads_to_row]}, but in the table "
                 f"{quoted(self.name)} it is the one {meanings[recorded]}. Import into another table."
             )
+
+    def agree_on_actions(self, leads_to_row: bool | None, tally: Tally, *, resuming: bool) -> None:
+        """As `check_actions`, and record it. `resuming`: the table has some of this very source already."""
+        if leads_to_row is None or (description := self.describe()) is None:
+            return
+        self.check_actions(leads_to_row)
+        recorded = description.settings.action_leads_to_row
         if recorded is None and (resuming or not Table(self._whole).streams()):
             with contextlib.suppress(SettingsError):  # a server of release 0.1 has no such setting
                 Table(self._whole).configure(action_leads_to_row=leads_to_row)
@@ -105,6 +109,11 @@ class Endpoint:
                     Table(self._whole).configure(**later)
         request = pb.DeclareFieldsRequest(table=self.name, fields=wire.specs_to_wire(specs))
         return self._whole.describe("DeclareFields", request)
+
+    def adopt_key_paths(self, key_paths: Sequence[KeyPath] | None) -> None:
+        if key_paths and not Table(self._whole)._key_paths():
+            with contextlib.suppress(SettingsError):  # a server of release 0.1 has no such setting
+                Table(self._whole).configure(key_paths=key_paths)
 
     def imports(self) -> list[pb.Imports]:
         """Of each shard."""

@@ -1,12 +1,16 @@
 """Values as other tools give them are taken, and come back as they were meant."""
 
+from collections import deque
+
 import numpy as np
 import pytest
 
 import replaysvc
 from replaysvc import InvalidRequest, NotEnoughData, Prioritized, ReplayBuffer, SchemaError, dreamer
 from replaysvc.sampling import valid
+from replaysvc.transfer import export_data, import_data
 from tests.support.steps import write_steps
+from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 
@@ -213,3 +217,62 @@ def test_a_resumed_dreamer_replay_draws_anew_and_repeatably(tmp_path):
     second, third = run(tmp_path / "a", 0), run(tmp_path / "a", 0)
     assert run(tmp_path / "b", 0) == second
     assert all(len({str(draws[mode]) for draws in (first, second, third)}) == 3 for mode in (0, 1))
+
+
+def test_rewards_and_flags_under_torchrls_and_stable_baselines_names(store):
+    table = store.create_table("t", 10)
+    with table.writer() as writer:
+        writer.add(
+            {"next": {"reward": np.array([0]), "done": np.array([False])}, "actions": [1], "dones": [0.0]}
+        )
+        writer.add({"next": {"reward": 0.5, "done": True}, "actions": 2, "dones": True})
+    steps = table.read(0, 0, 2)
+    assert steps["next/reward"].tolist() == [[0], [0.5]] and steps["actions"].tolist() == [[1], [2]]
+
+
+def test_sequences_of_masked_arrays_and_of_tensors(store):
+    torch = pytest.importorskip("torch")
+    table = store.create_table("t", 10)
+    with table.writer() as writer:
+        with pytest.raises(SchemaError, match="masked"):
+            writer.add({"x": deque([np.ma.array([1.0, 2.0], mask=[0, 1])])})
+        writer.extend({"x": [torch.ones(2, requires_grad=True) * n for n in range(2)]})
+    assert table.read(0, 0, 2)["x"].tolist() == [[0, 0], [1, 1]]
+
+
+def test_a_first_transition_whose_numbers_do_not_fit_its_first_observation():
+    with ReplayBuffer(10) as buffer:
+        with pytest.raises(SchemaError, match="reward"):
+            buffer.add([0], 0, 10**400, [1], False)
+        buffer.add(np.zeros(2, np.uint8), 0, 0.0, [300, 1], False)
+        assert buffer.sample(1).next_obs.tolist() == [[300, 1]]
+
+
+def oddly_nested(n):
+    return {"arm/angle": float(n), "parts": (np.zeros(3), n)}
+
+
+def test_nesting_that_could_not_be_recorded_at_first_is_recorded_later(store, monkeypatch):
+    table, configure, refusals = store.create_table("t", 100_000), replaysvc.Table.configure, []
+
+    def refuse_twice(self, **changes):
+        if len(refusals) < 2:
+            refusals.append(changes)
+            raise replaysvc.Unavailable("A shard is down.")
+        configure(self, **changes)
+
+    monkeypatch.setattr(replaysvc.Table, "configure", refuse_twice)
+    with ReplayBuffer(table=table) as buffer:
+        wait_until(lambda: buffer.add(oddly_nested(0), 0, 0.0, oddly_nested(1), True) or table._key_paths())
+    assert list(ReplayBuffer(table=table).sample(1).obs) == ["arm/angle", "parts"]
+
+
+def test_a_backup_brings_its_nesting_to_a_table_that_has_steps(store, tmp_path):
+    with ReplayBuffer(table=store.create_table("source", 100)) as buffer:
+        buffer.add(oddly_nested(0), 0, 0.0, oddly_nested(1), True)
+    export_data(buffer.table, tmp_path / "backup")
+    table = store.create_table("t", 100)
+    with table.writer() as writer:
+        writer.extend(dict(buffer.table.read(0, 0, 2)))
+    import_data(tmp_path / "backup", table)
+    assert list(ReplayBuffer(table=table).sample(1).obs) == ["arm/angle", "parts"]

@@ -10,6 +10,7 @@ import pytest
 import replaysvc
 from replaysvc import dreamer
 from replaysvc.client import lifetime
+from replaysvc.client.transport.remote import RemoteTransport
 from replaysvc.client.write.stream_sender import StreamSender
 from replaysvc.v1 import replay_pb2 as pb
 from tests.support import raw
@@ -226,6 +227,8 @@ def test_the_server_refuses_blocks_that_do_not_follow_each_other(shared_server):
 def test_writers_that_are_held_back_share_one_deadline(tmp_path, monkeypatch):
     timeouts, finish = [], StreamSender.finish
     monkeypatch.setattr(lifetime, "EXIT_SECONDS", 0.5)
+    monkeypatch.setattr(lifetime, "_GRACE_SECONDS", 0)
+    monkeypatch.setattr(lifetime, "_SAME_EXIT_SECONDS", 0)
     monkeypatch.setattr(StreamSender, "finish", lambda self, s: (timeouts.append(s), finish(self, s)))
     with (
         pytest.warns(RuntimeWarning, match="could not flush"),
@@ -276,3 +279,96 @@ def test_a_second_ctrl_c_leaves_at_once(tmp_path):
             assert "could not flush" in process.communicate(timeout=120)[1]
         finally:
             process.kill()
+
+
+def test_an_exception_that_was_caught_leaves_the_next_its_full_time(tmp_path, monkeypatch):
+    timeouts, finish = [], StreamSender.finish
+    monkeypatch.setattr(lifetime, "EXIT_SECONDS", 1000)
+    monkeypatch.setattr(lifetime._Latest, "by_interrupt", False)
+    monkeypatch.setattr(StreamSender, "finish", lambda self, s: (timeouts.append(s), finish(self, s)))
+    with replaysvc.open(tmp_path) as store:
+        table = store.create_table("t", 100)
+        early = table.writer(0)
+        early.add({"x": 1})
+        with monkeypatch.context() as patch, pytest.raises(ValueError), table.writer(1):
+            patch.setattr(lifetime, "EXIT_SECONDS", 0)
+            raise ValueError
+        with pytest.raises(KeyError), early:
+            raise KeyError
+    assert timeouts[0] <= lifetime._GRACE_SECONDS and timeouts[1] > 100
+
+
+def test_steps_that_keep_coming_do_not_prolong_a_close(tmp_path, monkeypatch):
+    timeouts, flush = [], StreamSender.flush
+    with replaysvc.open(tmp_path) as store:
+        writer = store.create_table("t", 100).writer()
+
+        def flush_and_add(sender, seconds):
+            timeouts.append(seconds)
+            flush(sender, seconds)
+            if len(timeouts) < 3:
+                writer.add({"x": 1})
+
+        writer.add({"x": 0})
+        monkeypatch.setattr(StreamSender, "flush", flush_and_add)
+        writer.close(1000)
+    assert 1000 >= timeouts[0] > timeouts[1] > timeouts[2]
+
+
+def test_ctrl_c_leaves_a_call_to_a_silent_server(server, monkeypatch):
+    ended, ask = [], RemoteTransport.ask
+
+    def ask_and_note(*arguments):
+        try:
+            return ask(*arguments)
+        finally:
+            ended.append(True)
+
+    with replaysvc.connect(server.address, timeout=100_000) as store:
+        table = store.create_table("t", 100)
+        monkeypatch.setattr(RemoteTransport, "ask", ask_and_note)
+        server.process.send_signal(signal.SIGSTOP)
+        try:
+            with ctrl_c_after(0.3):
+                table.configure(capacity=50)
+            assert not ended
+        finally:
+            server.process.send_signal(signal.SIGCONT)
+        assert table.settings.capacity == 100
+
+
+def test_a_handler_may_use_a_second_writer_in_the_middle_of_an_add(store, monkeypatch):
+    table = store.create_table("t", 100)
+    with table.writer(0) as writer, table.writer(1) as log:
+        writer.add({"x": 0})
+        add = writer._sender.outbox.add
+
+        def add_with_a_signal(step):
+            log.add({"x": 1})
+            writer.flush()
+            add(step)
+
+        monkeypatch.setattr(writer._sender.outbox, "add", add_with_a_signal)
+        writer.add({"x": 2})
+    assert len(table) == 3
+
+
+LOCKED_AT_EXIT = """
+import sys, threading, time, replaysvc
+from replaysvc.client.transport import grpc_forks
+table = replaysvc.connect(sys.argv[1]).create_table("t", 10)
+with table.writer() as writer:
+    writer.add({"x": 1})
+table.sample(1, 1)
+calls = [call for call in grpc_forks._channels_and_calls if hasattr(call, "_state") and call.is_active()]
+assert calls
+for call in calls:
+    locker = threading.Thread(target=call._state.condition.acquire)
+    locker.start()
+    locker.join()
+del calls, call, locker
+"""
+
+
+def test_exit_does_not_wait_for_a_lock_that_a_stopped_grpc_thread_holds(server):
+    assert subprocess.run([sys.executable, "-c", LOCKED_AT_EXIT, server.address], timeout=100).returncode == 0

@@ -100,7 +100,8 @@ def test_tables_and_streams_are_counted(tmp_path, monkeypatch):
 
 
 def test_calls_beyond_the_limit_are_refused_until_one_ends(tmp_path):
-    program = "import sys; from replaysvc import cli; from replaysvc.core import limits; limits.OPEN_CALLS = 3; cli.main(sys.argv[4:])"
+    program = "import sys; from replaysvc import cli; from replaysvc.core import limits; "
+    program += "limits.OPEN_CALLS = 3; cli.main(sys.argv[4:])"
     with (
         ServerProcess(tmp_path / "data", prefix=[sys.executable, "-c", program]) as server,
         replaysvc.connect(server.address, timeout=60) as store,

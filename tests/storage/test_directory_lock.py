@@ -113,3 +113,20 @@ def test_on_macos_a_sync_goes_through_the_drives_cache(tmp_path, monkeypatch, re
     refusal = errno.EIO
     with pytest.raises(OSError, match="not here"):
         fs.sync_directory(str(tmp_path))
+
+
+def test_two_users_who_may_write_the_directory_never_share_its_lock(
+    tmp_path, node_local_directory_locks, monkeypatch
+):
+    replaysvc.open(tmp_path).close()
+    assert stat.S_IMODE((tmp_path / ".lock").stat().st_mode) == 0o666
+    real_open = os.open
+
+    def open_as_another_user(path, flags, *arguments, **options):
+        if str(path).endswith(".lock") and flags & os.O_RDWR:
+            raise PermissionError(errno.EACCES, "Permission denied")
+        return real_open(path, flags, *arguments, **options)
+
+    monkeypatch.setattr(os, "open", open_as_another_user)
+    with replaysvc.open(tmp_path), pytest.raises(StorageError, match="locked"):
+        replaysvc.open(tmp_path)

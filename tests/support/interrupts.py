@@ -34,7 +34,9 @@ def interrupt_at(line, call):
     sys.settrace(trace)
     try:
         with contextlib.suppress(KeyboardInterrupt):
-            call()
+            # A tracer that raises as an `except` block ends leaves that block's exception current for
+            # good. In a generator, it goes with the generator.
+            next(call() for _ in range(1))
     finally:
         sys.settrace(before)
     return bool(reached)

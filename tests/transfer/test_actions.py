@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-import replaysvc
+import replaysvc.dreamer
 from replaysvc import ReplayBuffer, SettingsError
 from replaysvc.transfer import dreamer, export_data, import_data
 
@@ -88,3 +88,19 @@ def test_an_export_has_the_steps_that_its_store_has_just_taken(store, tmp_path, 
     writer.add({"x": 6})
     assert export_data(store, tmp_path / "full", "t").steps == 5 and "1 steps are left out" in caplog.text
     table.sample(1, 5)
+
+
+def test_an_import_that_is_refused_or_skips_everything_changes_nothing(store, episodes):
+    refusing = store.create_table("refusing", 100, action_leads_to_row=False)
+    with pytest.raises(SettingsError, match="Import into another table"):
+        import_data(episodes, refusing)
+    other = store.create_table("other", 100, fields={"action": ("float32", ())})
+    assert import_data(episodes, other).steps == 0
+    assert not refusing.fields and other.settings.action_leads_to_row is None
+
+
+def test_a_table_that_dreamer_made_refuses_episode_files(server, episodes):
+    replay = replaysvc.dreamer.Replay(2, 100, address=server.address, table="t")
+    with pytest.raises(SettingsError, match="Import into another table"):
+        import_data(episodes, replay.table)
+    replay.close()

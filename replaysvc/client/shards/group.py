@@ -10,6 +10,7 @@ from replaysvc.client.shards.shard import Shard
 from replaysvc.client.transport.base import Unsupported
 from replaysvc.client.transport.remote import RemoteTransport
 from replaysvc.core.errors import SchemaError, SettingsError, TableNotFound, Unavailable, quoted
+from replaysvc.core.interrupts import awaiting_server
 from replaysvc.core.retry import Deadline, retry
 from replaysvc.core.schema import Schema
 from replaysvc.core.threads import waiting_pool
@@ -47,7 +48,8 @@ class Group:
         asked = {shard: waiting_pool.get().submit(partial(shard.ask, method, request)) for shard in shards}
         for shard, answer in asked.items():
             try:
-                replies[shard] = answer.result()
+                with awaiting_server():
+                    replies[shard] = answer.result()
             except (TableNotFound, Unavailable) as error:
                 misses.append(error)
         if not replies:

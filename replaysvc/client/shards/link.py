@@ -14,7 +14,7 @@ from replaysvc.client.write.update import Update
 from replaysvc.codec import Bytes
 from replaysvc.core import step_ids
 from replaysvc.core.errors import Unavailable
-from replaysvc.core.interrupts import shield
+from replaysvc.core.interrupts import check_interrupt, shield
 from replaysvc.core.schema import Array
 from replaysvc.v1 import replay_pb2 as pb
 
@@ -74,6 +74,7 @@ class ShardedLink(Link):
     def update(self, update: Update) -> None:
         tables = step_ids.unpack(update.ids)[0]
         owners = self._owners(tables)
+        check_interrupt()  # a caller that has left may be reusing the update's arrays
         updaters = {owner: self._updater(owner) for owner in np.unique(owners).tolist()}
         for updater in updaters.values():
             updater.wait_for_room()

@@ -1,5 +1,6 @@
-"""Imports gRPC, and works around what it does to a process that forks."""
+"""Imports gRPC, and works around what it does to a process that forks or exits."""
 
+import atexit
 import ctypes
 import os
 import re
@@ -15,11 +16,11 @@ from replaysvc.core.process import Owner, PerProcess
 
 __all__ = [
     "SURVIVES_FORKS",
-    "channels_and_calls",
     "grpc",
     "never_free",
     "poller_that_survives_forks",
     "prepare_for_forks",
+    "track",
 ]
 
 _POLLER = "GRPC_POLL_STRATEGY"
@@ -46,7 +47,8 @@ with poller_that_survives_forks():
 # With earlier versions, a child that uses gRPC after its parent did may hang, or crash itself or the parent.
 SURVIVES_FORKS = tuple(map(int, re.findall(r"\d+", grpc.__version__)[:2])) >= (1, 86)
 _first_to_connect: list[Owner] = []  # this process, or one that it was forked from
-channels_and_calls: weakref.WeakSet[Any] = weakref.WeakSet()
+_channels_and_calls: weakref.WeakKeyDictionary[Any, None] = weakref.WeakKeyDictionary()
+_exiting = threading.Event()
 
 
 def never_free(value: object) -> None:
@@ -54,10 +56,23 @@ def never_free(value: object) -> None:
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
 
 
+def track(channel_or_call: object) -> None:
+    _channels_and_calls[channel_or_call] = None
+    if _exiting.is_set():
+        never_free(channel_or_call)
+
+
+def _keep_until_the_end() -> None:
+    """Freeing one takes locks, which gRPC's threads may hold when the exiting interpreter stops them."""
+    _exiting.set()
+    never_free([reference() for reference in _channels_and_calls.keyrefs()])
+
+
 def prepare_for_forks() -> None:
     """Call before making a channel."""
     if not _first_to_connect:
         _first_to_connect.append(Owner())
+        atexit.register(_keep_until_the_end)
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=_leave_parents_connections_alone)
     if not SURVIVES_FORKS and not _first_to_connect[0].is_this_process:
@@ -69,7 +84,7 @@ def prepare_for_forks() -> None:
 
 
 def _leave_parents_connections_alone() -> None:
-    if inherited := list(channels_and_calls):
+    if inherited := list(_channels_and_calls):
         # Freeing one would act on the parent's sockets, or wait for a thread that only the parent has.
         never_free(inherited)
         if sys.platform == "linux":

@@ -10,15 +10,16 @@ from typing import Any
 
 from replaysvc.client.transport.base import Call, Reply, Transport, Unsupported
 from replaysvc.client.transport.grpc_forks import (
-    channels_and_calls,
     grpc,
     never_free,
     poller_that_survives_forks,
     prepare_for_forks,
+    track,
 )
 from replaysvc.codec import Bytes
 from replaysvc.core import errors, limits
 from replaysvc.core.errors import AccessDenied, InvalidRequest, ReplayError, Unavailable, quoted
+from replaysvc.core.interrupts import awaiting_server
 from replaysvc.core.process import Owner, PerProcess
 from replaysvc.core.retry import Deadline, retry
 from replaysvc.core.threads import start_thread
@@ -138,7 +139,7 @@ class RemoteTransport(Transport):
                 prepare_for_forks()
                 with poller_that_survives_forks():
                     own.channel = self._new_channel()
-                channels_and_calls.add(own.channel)
+                track(own.channel)
             return own.channel
 
     def _new_channel(self) -> grpc.Channel:
@@ -173,7 +174,7 @@ class RemoteTransport(Transport):
                     f"This process cannot start a thread for a call to {self.name} ({error}). Close writers "
                     "that it no longer needs, or raise its limit on processes (ulimit -u) or memory."
                 ) from None
-            channels_and_calls.add(replies)
+            track(replies)
             return replies
 
     def _retire_channel(self) -> None:
@@ -197,7 +198,8 @@ class RemoteTransport(Transport):
         message = request.SerializeToString()
         try:
             call: Any = self.channel().unary_unary(f"/{wire.SERVICE.full_name}/{method}")
-            reply = call(message, timeout=limit, metadata=self.metadata)
+            with awaiting_server():
+                reply = call(message, timeout=limit, metadata=self.metadata)
         except grpc.RpcError as error:
             raise self.translate(error, len(message)) from None
         except ValueError:  # the channel was closed under us

@@ -2,7 +2,6 @@
 
 import logging
 import threading
-import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 
@@ -50,7 +49,6 @@ class Sender(ABC):
         self._fatal: ReplayError | None = None
         self._failures = 0
         self._lost_server = False  # it has been out of reach since data last got through
-        self.given_at = time.monotonic()  # when it last got data
 
     def _start(self) -> None:
         self._thread = start_thread("sender", self._run)
@@ -122,7 +120,8 @@ class Sender(ABC):
         return self._fatal is not None
 
     @property
-    def failing(self) -> bool:
+    def stuck(self) -> bool:
+        """Whether its latest attempt got nowhere."""
         return self._failure is not None
 
     def _wait(self, done: Callable[[], object], timeout: float, what: str) -> None:

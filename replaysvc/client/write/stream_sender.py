@@ -61,6 +61,10 @@ class StreamSender(Sender):
         return self.outbox.durable < self.outbox.position
 
     @property
+    def stuck(self) -> bool:
+        return super().stuck or self._held_back
+
+    @property
     def unaccepted(self) -> int:
         """The steps that it has taken and that cannot be sampled yet."""
         return self.outbox.position - self.outbox.accepted
@@ -120,10 +124,9 @@ class StreamSender(Sender):
 
     def _expect_steps(self) -> None:
         """Set the time by which to send them. The thread is woken first, in case an interrupt follows."""
-        self.given_at = now = time.monotonic()
         if self._send_at == math.inf:
             self._changed.notify_all()
-            self._send_at = now + _LINGER_SECONDS
+            self._send_at = time.monotonic() + _LINGER_SECONDS
         if self.outbox.start_block_if_full() and self.outbox.unsent_bytes >= _SEND_BYTES:
             self._changed.notify_all()
 
@@ -177,7 +180,7 @@ class StreamSender(Sender):
         deadline = Deadline(timeout)
         with self.lock:
             while self._flushed < self.outbox.position:
-                self.flush(timeout)
+                self.flush(deadline.left)
             # The steps are safe. If the stream stays open, the server closes it in the end.
             self._closing, deadline = True, Deadline(min(deadline.left, _CLOSE_SECONDS))
             with contextlib.suppress(ReplayError):

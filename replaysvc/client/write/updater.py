@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import time
 from collections import deque
 from collections.abc import Iterator
 from itertools import islice
@@ -74,7 +73,6 @@ class Updater(Sender):
                     if self.stopped:
                         raise
                     patient = False  # half an update must not be left, so the rest goes in without room
-                self.given_at = time.monotonic()
                 self._enqueue(packed)
 
     def _enqueue(self, packed: Packed) -> int:
