@@ -55,7 +55,7 @@ def keep_trying(attempt: Callable[[float], T], timeout: float, patience: float) 
 
 
 class Link:
-    """It is thread-safe, and keeps only the table's latest description and this process's updaters."""
+    """Makes a table's calls. It is thread-safe, and keeps the latest description and the updaters."""
 
     def __init__(self, transport: Transport, name: str) -> None:
         self.transport = transport

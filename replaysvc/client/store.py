@@ -70,17 +70,18 @@ class Store:
 
         Args:
             name: Any text of up to 256 characters.
-            capacity: The most steps that it holds. The oldest leave first.
+            capacity: The most steps that it holds, apart from a reservoir's. The oldest leave first, but a
+                full `Fifo` table makes its writers wait.
             chunk_size: The most steps of one stream in a file.
-            online: Whether training batches start with the windows that have not been served yet.
+            online: Whether the first rows of each training batch are windows that have not been served yet.
             selector: How windows are chosen: `Uniform`, `Prioritized`, `Recency`, `Mixture` or `Fifo`.
             mutable: The fields that `Table.update` may rewrite. A name also covers those nested under it.
             limiter: A `SamplesPerInsert`, which ties the learners' pace to the writers'.
             reservoir: A `Reservoir`, which keeps a uniform sample of the whole past beside the newest steps.
             max_bytes: Also evict to stay within this much disk: a number, or a size such as "50GiB".
             fields: Each field's (dtype, shape). Without it, the first step fixes the fields.
-            action_leads_to_row: True if a row's `action` is the one that led to it, and False if it is the
-                one taken there. None leaves what an existing table has.
+            action_leads_to_row: For transitions: True if a step's `action` is the one that led to it, and
+                False if it is the one taken there. None keeps what a table has, and else counts as False.
 
         Returns:
             The `Table`.

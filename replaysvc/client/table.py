@@ -243,7 +243,8 @@ class Table:
         Args:
             batch_size: The number of windows.
             batch_length: The steps of each segment, without the context.
-            consec: The segments in each window.
+            consec: A window has `consec * batch_length + context` steps. Here it comes whole, and `batches`
+                yields it in `consec` segments.
             context: The steps before the first segment. The rate limit does not count them.
             mode: "train", or "eval" to leave the online queue, the priorities and the rate limit alone.
             keys: Only these fields, or those nested under them. None is all.
@@ -256,7 +257,8 @@ class Table:
             beta: Replaces the selector's exponent of the importance weights, to anneal it.
 
         Returns:
-            A `Batch` with an array of shape (batch_size, window's length, ...) for each field.
+            A `Batch` with an array of shape (batch_size, window's length, ...) for each field, and with
+                `step_ids`, `probability` and `weight`.
 
         Raises:
             NotEnoughData: The timeout passed with too few windows, or under the rate limit.

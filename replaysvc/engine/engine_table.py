@@ -1,4 +1,4 @@
-"""One table: its parts put together, its settings, and its start and end."""
+"""One table: its state and workers put together, its settings, and its start and end."""
 
 import dataclasses
 from collections.abc import Mapping

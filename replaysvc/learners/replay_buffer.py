@@ -38,7 +38,7 @@ class ReplayBuffer:
     it can be pickled or forked, and each process then writes streams of its own.
 
     Args:
-        capacity: The rows of a temporary table. An episode has one more than it has transitions.
+        capacity: The steps of a temporary table. An episode of n transitions takes n + 1.
         n_step: The most rewards that a transition sums. Like the next two, it applies when sampling.
         gamma: The discount, from 0 to 1.
         frame_stack: The frames in each observation. Add single frames.

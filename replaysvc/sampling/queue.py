@@ -108,6 +108,6 @@ class OnlineQueue:
             cursors.append(Cursor(stream, cursor, stop))
         return earliest_finished(valid, iter(cursors), length, limit)
 
-    def consume(self, taken: Iterable[tuple[int, int]], length: int) -> None:
+    def take(self, taken: Iterable[tuple[int, int]], length: int) -> None:
         for stream, start in taken:
             self._advance(stream, start + length)

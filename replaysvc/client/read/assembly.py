@@ -60,7 +60,7 @@ def assemble(
     layout: Layout,
     buffers: BufferPool | None = None,
 ) -> Batch:
-    """A prefetcher passes its `buffers`, and has threads of its own. Others get the pool's help."""
+    """A large batch is decoded on `decoding_pool`, unless a prefetcher passes its `buffers`."""
     layout = layout.covering(schema)
     empty: _Allocator = buffers.empty if buffers else np.empty
     count, length = len(reply.rows.step_ids) // step_ids.SIZE, layout.length

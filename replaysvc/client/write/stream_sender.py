@@ -77,7 +77,7 @@ class StreamSender(Sender):
     # The caller's side
 
     def _check_process(self) -> None:
-        """Before the lock, which a fork may have copied while it was held."""
+        """Refuse a forked child. Call it before taking the lock, which the fork may have copied as held."""
         if not self.owner.is_this_process:
             raise Closed("A writer cannot be used after a fork. Open one in each process.")
 
@@ -89,7 +89,7 @@ class StreamSender(Sender):
             raise Closed(f"{self._label} is closed.")
 
     def _has_room(self) -> bool:
-        """Never once the stream is ending, so that a step cannot slip in behind the last flush."""
+        """Whether it can take a step. It cannot once it is closing, or one could follow the last flush."""
         return (
             not self._closing
             and self._fatal is None
@@ -165,7 +165,7 @@ class StreamSender(Sender):
 
     @shield
     def wait_until_accepted(self, timeout: float) -> None:
-        """Or until the table holds the rest back, since it may take the caller's sample to let them in."""
+        """Also returns if the table holds steps back, since only the caller's sample may let them in."""
         self._check_process()
         with self.lock:
             target = self.outbox.position

@@ -158,7 +158,7 @@ class Maintainer:
 
     @requires("mutex")
     def log_changes(self) -> None:
-        """Log the changes that need no record of their own."""
+        """Log the streams' bounds and the table's counters, where they changed since the last call."""
         state = self._state
         entries = []
         if state.contents.streams.unlogged:

@@ -18,7 +18,7 @@ class Shortage(Exception):
     """A batch cannot be drawn before at least `steps` more are written."""
 
     def __init__(self, message: str | Shape, steps: int, why: str = "too little data") -> None:
-        """A shape of which there is no window can stand for the message, which takes work to write."""
+        """Pass a Shape as `message` to put off composing the text until the wait times out."""
         super().__init__()
         self.message = message
         self.steps = steps

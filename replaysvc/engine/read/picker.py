@@ -120,7 +120,7 @@ class Picker:
         streams, ends = index.locate(drawn.slots)
         priorities = selector.prioritized
         beta = 0.0 if priorities is None else priorities.beta if request.beta is None else request.beta
-        columns = [
+        per_row = [
             streams,
             ends if shape.frame_stack else ends - (shape.length - 1),
             drawn.probability,
@@ -128,18 +128,18 @@ class Picker:
             drawn.sources >= sources.components,
         ]
         if queue and fresh:
-            queue.consume(fresh, shape.length)
-            columns = [np.concatenate(pair) for pair in zip(_not_by_chance(fresh), columns, strict=True)]
+            queue.take(fresh, shape.length)
+            per_row = [np.concatenate(pair) for pair in zip(_not_by_chance(fresh), per_row, strict=True)]
         if not request.evaluation:
             self._zero_priorities(drawn, selector.zeroing(), shape)
             self._charge(request, request.batch_size * stride)
             if not consuming:
                 self._note_ages(drawn, fresh, shape)
-        return self._picked(*columns, online_rows=len(fresh))
+        return self._picked(*per_row, online_rows=len(fresh))
 
     @contextlib.contextmanager
     def _unserved(self, stride: int) -> Iterator[Unserved]:
-        """A stream's cursor is its first step in the table, so to serve a window is to evict it."""
+        """Each stream's cursor, oldest first. That is its first step, since served steps are evicted."""
         with contextlib.closing(self._state.contents.eviction_order.oldest_first()) as streams:
             yield Unserved((Cursor(s.number, s.first, s.next, arrival) for arrival, s in streams), stride)
 
@@ -164,8 +164,8 @@ class Picker:
         """The one row that starts there."""
         return self._picked(*_not_by_chance([(stream, start)]), online_rows=0)
 
-    def _picked(self, *columns: Array, online_rows: int) -> Picked:
-        numbers, starts, probability, weight, long_term = columns
+    def _picked(self, *per_row: Array, online_rows: int) -> Picked:
+        numbers, starts, probability, weight, long_term = per_row
         streams = [self._state.contents.streams[number] for number in numbers.tolist()]
         tags = np.array([stream.tag for stream in streams], np.int64)
         ids, online = (

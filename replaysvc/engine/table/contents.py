@@ -18,7 +18,7 @@ from replaysvc.storage.directory import ChunkName
 
 
 class Contents:
-    """Keeps its parts in step. The index marks IN_FIFO exactly the stored steps from each stream's `first`
+    """Its members always agree. The index marks IN_FIFO exactly the stored steps from each stream's `first`
     on, and `steps` counts them. Changes take both of the table's locks, and none touches the disk.
     """
 

@@ -1,4 +1,4 @@
-"""The parts of one table, which its writers, readers and maintenance share."""
+"""The state of one table, which its writers, readers and maintenance share."""
 
 import logging
 import threading
@@ -20,7 +20,7 @@ logger = logging.getLogger("replaysvc.engine")
 
 
 class TableState:
-    """Each part states its own invariant and lock. `meta` is replaced whole, under both locks."""
+    """Each member states its own invariant and lock. `meta` is replaced whole, under both locks."""
 
     def __init__(
         self, meta: TableMeta, directory: Directory, resources: Resources, counters: Counters

@@ -118,7 +118,8 @@ class StreamWriter:
             state.check_open()
             contents = state.contents
             stream = contents.streams.by_key.get(key)
-            self.missing = max(0, position - (stream.next if stream else 0))  # flushed, and now gone
+            # The steps that the writer saw durable, but that the table has lost.
+            self.missing = max(0, position - (stream.next if stream else 0))
             if stream is None:
                 if len(contents.streams) >= limits.STREAMS or contents.streams.next_number >= (1 << 31) - 1:
                     raise InvalidRequest(
@@ -180,7 +181,7 @@ class StreamWriter:
         caller: Caller,
         allowance: int | None,
     ) -> bool:
-        """Take as many of the steps as are let in soon, and return whether that was all."""
+        """Take as many of the steps as are let in within _WAIT_SECONDS, and return whether that was all."""
         state, stream = self._state, self.stream
         if start > stream.next:
             raise InvalidRequest(
@@ -307,6 +308,7 @@ class StreamWriter:
         end = len(blocks)
         while end and blocks[end - 1].stop != grid.block_end(blocks[end - 1].start):
             end -= 1
+        # One block more than the grid has cells is not worth a recompression.
         if not end or end <= -(-(blocks[end - 1].stop - chunk.start) // schema.block_steps) + 1:
             return
         merged = merge(blocks[:end], schema, grid, settings.mutable_columns(schema))
@@ -325,7 +327,7 @@ class StreamWriter:
         state.learners.signal.notify()
 
     def disconnect(self) -> None:
-        """The stream stays open for its writer to resume, but its memory goes to disk."""
+        """The stream stays open for its writer to resume, but its open chunk is sealed."""
         with self._state.locks.mutex:
             if self.stream.writer is self:
                 self.stream.writer, self.stream.last_active = None, time.time()
