@@ -62,7 +62,7 @@ rollout = r.RolloutBuffer(2)
 rollout.add([1.0], 0, 1.0, False, value=0.0)
 buffer = r.ReplayBuffer(table=table, n_step=2)
 values = [table, both.create_table("both", 100), one, buffer, table.settings]
-values += [table.sample(1, 2), buffer.sample(1)]
+values += [table.sample(1, 2), buffer.sample(1), r.gae]
 sys.stdout.buffer.write(pickle.dumps([*values, rollout, r.TLS(ca="ca.pem"), r.NotEnoughData("none")]))
 """
 
@@ -71,7 +71,9 @@ def test_what_the_release_pickled_loads_and_works(released, tmp_path):
     with ServerProcess(tmp_path / "a") as a, ServerProcess(tmp_path / "b") as b:
         command = [sys.executable, "-c", PICKLES, a.address, b.address]
         data = subprocess.run(command, cwd=released, capture_output=True, check=True, timeout=120).stdout
-        table, sharded, store, buffer, settings, batch, transitions, rollout, tls, error = pickle.loads(data)
+        table, sharded, store, buffer, settings, *rest = pickle.loads(data)
+        batch, transitions, gae, rollout, tls, error = rest
+        assert gae is replaysvc.gae
         assert (len(table), sharded.stats()["shards"], store.tables()) == (2, 2, ["both", "one"])
         assert settings == table.settings and batch["obs"].tolist() == [[[1.0], [2.0]]]
         assert buffer.sample(1).next_obs.tolist() == transitions.next_obs.tolist() == [[2.0]]

@@ -1,8 +1,8 @@
 """Finishes what a program left open, when an exception unwinds it, its store closes or its process ends.
 
-On its way out a program may pass many `with` blocks, and then the exit hook. Together they wait for
-EXIT_SECONDS. The exception carries what is left of that from one to the next, so a program that
-catches it and carries on has the full time again for its next one.
+On its way out a program may pass many `with` blocks, and then the exit hook. Each such clean-up waits for
+EXIT_SECONDS at most. Senders that are stuck share that time across clean-ups that follow each other
+closely, so that a dead server costs it once. A sender that is getting somewhere always has all of it.
 """
 
 import atexit
@@ -23,11 +23,8 @@ from replaysvc.core.process import Owner, PerProcess
 from replaysvc.core.threads import on_own_thread
 
 EXIT_SECONDS = 10
-_GRACE_SECONDS = 2  # more for senders that are not stuck, since those that are may have used up the rest
-_SAME_EXIT_SECONDS = (
-    5  # a program that still runs this long after its last clean-up was not leaving after all
-)
-_CARRIED = "_replaysvc_seconds_left"
+_SAME_EXIT_SECONDS = 5  # a program that still runs this long after a clean-up was not leaving after all
+_GOODBYE_SECONDS = 1  # to close a stream whose steps are all durable
 
 
 class Background(Protocol):
@@ -57,11 +54,10 @@ _unfinished = PerProcess(_Unfinished)
 
 
 class _Latest:
-    """The latest clean-up on the way out, for those after it that no longer see its exception."""
+    """The latest clean-up that had to wait. A second Ctrl-C leaves minus infinity seconds."""
 
     ended = -math.inf
     seconds_left = 0.0
-    by_interrupt = False
 
 
 def track(transport: Transport, work: Background) -> None:
@@ -103,26 +99,16 @@ def after_interrupt() -> bool:
     return isinstance(sys.exc_info()[1], KeyboardInterrupt)
 
 
-def _seconds_to_wait(error: BaseException | None, *, exiting: bool) -> float:
-    """It is negative once some of the grace is used, and minus infinity after a second Ctrl-C."""
-    seen = set()
-    while error is not None and id(error) not in seen:
-        if _CARRIED in vars(error):
-            return float(vars(error)[_CARRIED])
-        seen.add(id(error))
-        error = error.__context__
-    recent = time.monotonic() < _Latest.ended + _SAME_EXIT_SECONDS
-    return _Latest.seconds_left if recent and (exiting or _Latest.by_interrupt) else EXIT_SECONDS
-
-
 class _CleanUp:
     """It outlasts a first Ctrl-C. One that comes while the program is already leaving ends all waits."""
 
     def __init__(self, *, exiting: bool = False) -> None:
-        error = sys.exc_info()[1]
-        exiting = exiting or not threading.main_thread().is_alive()
-        self._leaving = exiting or error is not None
-        self._until = time.monotonic() + _seconds_to_wait(error, exiting=exiting)
+        self._leaving = exiting or sys.exc_info()[1] is not None or not threading.main_thread().is_alive()
+        self._began = time.monotonic()
+        self._until = self._shared_until = self._began + EXIT_SECONDS
+        self._follows = -math.inf  # the end of an earlier clean-up on the same way out
+        if self._began < _Latest.ended + _SAME_EXIT_SECONDS:
+            self._follows, self._shared_until = _Latest.ended, self._began + _Latest.seconds_left
 
     def run(self, job: Callable[["_CleanUp"], object]) -> None:
         def whole() -> None:
@@ -133,24 +119,28 @@ class _CleanUp:
 
         try:
             shielded(whole)
-        except BaseException:
-            if self._leaving and after_interrupt():
-                self._until = -math.inf
-            self._hand_on(sys.exc_info()[1])
+        except KeyboardInterrupt:
+            self._give_up_if_leaving()
             raise
-        if self._leaving:
-            self._hand_on(sys.exc_info()[1])
+        finally:
+            now = time.monotonic()
+            if self._until - now < 0.95 * EXIT_SECONDS:
+                _Latest.ended, _Latest.seconds_left = now, self._shared_until - now
 
-    def _hand_on(self, error: BaseException | None) -> None:
-        now = time.monotonic()
-        _Latest.ended, _Latest.seconds_left = now, self._until - now
-        _Latest.by_interrupt = isinstance(error, KeyboardInterrupt)
-        if error is not None:
-            vars(error)[_CARRIED] = self._until - now
+    def _give_up_if_leaving(self) -> None:
+        if self._leaving:
+            self._until = self._shared_until = -math.inf
 
     def seconds_left(self, work: Background | None = None) -> float:
-        grace = _GRACE_SECONDS if isinstance(work, Sender) and not work.stuck else 0
-        return max(0.0, self._until + grace - time.monotonic())
+        until = self._until
+        if not isinstance(work, Sender):
+            until = self._shared_until if work is None else until
+        elif work.made_at < self._follows:
+            if work.stuck or (self._leaving and self._shared_until == -math.inf):
+                until = self._shared_until
+            elif not work.unfinished:
+                until = min(until, max(self._shared_until, self._began + _GOODBYE_SECONDS))
+        return max(0.0, until - time.monotonic())
 
     def finish(self, works: Sequence[Background], timeout: float = math.inf) -> None:
         for work in works:
@@ -159,8 +149,7 @@ class _CleanUp:
                     work.finish(min(timeout, self.seconds_left(work)))
                     break
                 except KeyboardInterrupt:
-                    if self._leaving:
-                        self._until = -math.inf
+                    self._give_up_if_leaving()
                 except ReplayError as error:
                     if not isinstance(error, WriteTimeout) or (isinstance(work, Sender) and work.unfinished):
                         warn(f"replaysvc could not flush everything: {error}")
@@ -203,7 +192,7 @@ def finish_or_raise(works: Sequence[Sender]) -> None:
         for work in _own(works):
             work.finish(clean_up.seconds_left(work))
 
-    _CleanUp().run(job)
+    _CleanUp(exiting=True).run(job)
 
 
 def close(transport: Transport, then: Callable[[float], object] = lambda seconds: None) -> None:

@@ -12,6 +12,7 @@ _MOVED = {
     "errors": "core.errors",
     "policies": "core.policies",
     "replay_buffer": "learners.replay_buffer",
+    "returns": "learners.returns",
     "rollout": "learners.rollout",
     "schema": "core.schema",
     "settings": "core.settings",

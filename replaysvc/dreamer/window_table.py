@@ -6,10 +6,12 @@ import sys
 import threading
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 from replaysvc.client import lifetime
 from replaysvc.client.store import Store
+from replaysvc.client.table import Table
 from replaysvc.client.write.sender import logger
 from replaysvc.client.write.writer import Writer, check_worker
 from replaysvc.core import limits
@@ -60,6 +62,15 @@ class _Counts(NamedTuple):
         return _Counts(self.steps, windows, writer, writer.position)
 
 
+def _create(store: Store, name: str, wanted: Wanted) -> Table:
+    """It states its action convention, so that episodes with the other one are refused and not mixed in."""
+    create = partial(store.create_table, name, wanted.capacity or limits.CAPACITY, **wanted.settings)
+    try:
+        return create(action_leads_to_row=False)
+    except SettingsError:  # a server of release 0.1 has no such setting
+        return create()
+
+
 class WindowTable:
     """Keeps the table's capacity at the wanted windows plus the steps that begin none.
 
@@ -73,10 +84,7 @@ class WindowTable:
             self.table = store.table(name)
         except TableNotFound:
             try:
-                self.table = store.create_table(name, wanted.capacity or limits.CAPACITY, **wanted.settings)
-                # So that episodes with the other convention are refused, and not mixed in.
-                with contextlib.suppress(SettingsError):  # a server of release 0.1 has no such setting
-                    self.table.configure(action_leads_to_row=False)
+                self.table = _create(store, name, wanted)
             except SettingsError:
                 if name not in store.tables():
                     raise

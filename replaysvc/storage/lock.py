@@ -98,6 +98,12 @@ class DirectoryLock:
         try:
             self._lock(*opened)
         except OSError as error:
+            if error.errno == errno.EBADF:  # NFS locks for one store only a file that is open for writing
+                os.close(opened[0])
+                raise StorageError(
+                    f"This user may not write {self._file_path}, and so cannot lock the data directory. "
+                    "Make the file writable."
+                ) from None
             self._warn(f"has no file locks ({error.strerror})")
         except BaseException:
             self._made_file = False  # another store has locked it, so it must stay

@@ -7,7 +7,7 @@ from pathlib import Path
 from replaysvc.client.table import Table
 from replaysvc.core import limits
 from replaysvc.core.errors import InvalidRequest, ReplayError, StorageError, quoted, suggestion
-from replaysvc.core.interrupts import shield
+from replaysvc.core.interrupts import check_interrupt, shield
 from replaysvc.core.paths import FilePath, as_path
 from replaysvc.protocol.wire import CopyMessage
 from replaysvc.transfer import dreamer, episodes, foreign, minari, native, stored
@@ -121,6 +121,7 @@ def export_data(
             copies = [
                 stack.enter_context(contextlib.closing(native.download(shard))) for shard in live.shards
             ]
+        check_interrupt()  # the caller may have left while the server was silent
         if format == "native":
             native.back_up(copies, name, directory, tally)
             return tally.report(format)

@@ -16,6 +16,7 @@ from replaysvc.client.store import Store
 from replaysvc.client.table import Table
 from replaysvc.core import limits
 from replaysvc.core.errors import InvalidRequest, SettingsError, TableNotFound, quoted
+from replaysvc.core.interrupts import check_interrupt
 from replaysvc.core.nested import KeyPath
 from replaysvc.core.paths import FilePath, as_path
 from replaysvc.core.schema import Spec
@@ -100,7 +101,9 @@ class Endpoint:
 
     def prepare(self, settings: TableSettings, specs: Mapping[str, Spec]) -> Description:
         """Create the table unless it exists, and give it these fields unless it has some."""
-        if self.describe() is None:
+        exists = self.describe() is not None
+        check_interrupt()  # the caller may have left while the server was silent
+        if not exists:
             plain = settings.to_plain()
             later = {key: plain.pop(key) for key in CONVENTIONS if key in plain}
             self._whole.ask("CreateTable", pb.CreateTableRequest(table=self.name, settings=json.dumps(plain)))

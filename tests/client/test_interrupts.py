@@ -3,6 +3,7 @@
 import signal
 import subprocess
 import sys
+import time
 
 import numpy as np
 import pytest
@@ -16,6 +17,7 @@ from replaysvc.v1 import replay_pb2 as pb
 from tests.support import raw
 from tests.support.interrupts import ctrl_c_after, every_line
 from tests.support.steps import check_streams, check_windows, make_step, make_steps, write_steps
+from tests.support.waiting import wait_until
 
 
 @pytest.mark.parametrize("before", [0, 5, 31, 32])
@@ -227,8 +229,8 @@ def test_the_server_refuses_blocks_that_do_not_follow_each_other(shared_server):
 def test_writers_that_are_held_back_share_one_deadline(tmp_path, monkeypatch):
     timeouts, finish = [], StreamSender.finish
     monkeypatch.setattr(lifetime, "EXIT_SECONDS", 0.5)
-    monkeypatch.setattr(lifetime, "_GRACE_SECONDS", 0)
-    monkeypatch.setattr(lifetime, "_SAME_EXIT_SECONDS", 0)
+    monkeypatch.setattr(lifetime, "_SAME_EXIT_SECONDS", 1000)
+    monkeypatch.setattr(lifetime._Latest, "ended", -np.inf)
     monkeypatch.setattr(StreamSender, "finish", lambda self, s: (timeouts.append(s), finish(self, s)))
     with (
         pytest.warns(RuntimeWarning, match="could not flush"),
@@ -243,6 +245,7 @@ def test_writers_that_are_held_back_share_one_deadline(tmp_path, monkeypatch):
             writer.extend(
                 {name: np.zeros((4, *shape), dtype) for name, (dtype, shape) in table.fields.items()}
             )
+            wait_until(lambda: all(sender.stuck for sender in lifetime.tracked(store._transport)))
             raise KeyboardInterrupt
     assert len(timeouts) == 10 and timeouts[0] <= 0.5 and not any(timeouts[1:])
 
@@ -281,21 +284,20 @@ def test_a_second_ctrl_c_leaves_at_once(tmp_path):
             process.kill()
 
 
-def test_an_exception_that_was_caught_leaves_the_next_its_full_time(tmp_path, monkeypatch):
-    timeouts, finish = [], StreamSender.finish
-    monkeypatch.setattr(lifetime, "EXIT_SECONDS", 1000)
-    monkeypatch.setattr(lifetime._Latest, "by_interrupt", False)
-    monkeypatch.setattr(StreamSender, "finish", lambda self, s: (timeouts.append(s), finish(self, s)))
-    with replaysvc.open(tmp_path) as store:
-        table = store.create_table("t", 100)
-        early = table.writer(0)
-        early.add({"x": 1})
-        with monkeypatch.context() as patch, pytest.raises(ValueError), table.writer(1):
-            patch.setattr(lifetime, "EXIT_SECONDS", 0)
-            raise ValueError
-        with pytest.raises(KeyError), early:
+@pytest.mark.parametrize("left", [0, -np.inf])
+def test_time_that_stuck_writers_used_up_costs_later_work_no_step(tmp_path, monkeypatch, left):
+    monkeypatch.setattr(lifetime, "_SAME_EXIT_SECONDS", 1000)
+    monkeypatch.setattr(lifetime._Latest, "seconds_left", left)
+    with replaysvc.open(tmp_path / "early") as early:
+        writer = early.create_table("t", 1000).writer()
+        monkeypatch.setattr(lifetime._Latest, "ended", time.monotonic())
+        with pytest.raises(KeyError), replaysvc.open(tmp_path / "late") as late:
+            late.create_table("t", 1000).writer().extend({"x": range(500)})
             raise KeyError
-    assert timeouts[0] <= lifetime._GRACE_SECONDS and timeouts[1] > 100
+        writer.extend({"x": range(500)})
+    for name in ("early", "late"):
+        with replaysvc.open(tmp_path / name) as store:
+            assert len(store.table("t")) == 500
 
 
 def test_steps_that_keep_coming_do_not_prolong_a_close(tmp_path, monkeypatch):

@@ -130,3 +130,14 @@ def test_two_users_who_may_write_the_directory_never_share_its_lock(
     monkeypatch.setattr(os, "open", open_as_another_user)
     with replaysvc.open(tmp_path), pytest.raises(StorageError, match="locked"):
         replaysvc.open(tmp_path)
+
+    flock = fcntl.flock
+
+    def as_nfs(descriptor, how):
+        if how & fcntl.LOCK_EX and not fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_RDWR:
+            raise OSError(errno.EBADF, "Bad file descriptor")
+        flock(descriptor, how)
+
+    monkeypatch.setattr(fcntl, "flock", as_nfs)
+    with pytest.raises(StorageError, match="Make the file writable"):
+        replaysvc.open(tmp_path)

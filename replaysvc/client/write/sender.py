@@ -2,6 +2,7 @@
 
 import logging
 import threading
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 
@@ -42,6 +43,7 @@ class Sender(ABC):
         self._transport = transport
         self._label = label
         self.owner = Owner()
+        self.made_at = time.monotonic()
         self.lock = threading.RLock()  # reentrant, since a finaliser can run on any thread
         self._changed = threading.Condition(self.lock)
         self._call: Call | None = None
