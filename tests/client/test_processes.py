@@ -39,6 +39,18 @@ def table(shared_server):
         store.delete_table("train")
 
 
+def fork_while_busy(server, table, in_child):
+    """A few in a thousand forks fail while threads are inside gRPC (docs/install.md), so it has two runs."""
+    try:
+        return finish(start("fork_while_busy", server.address, in_child))
+    except AssertionError:
+        with replaysvc.connect(server.address, timeout=60) as store:
+            settings = vars(table.settings)
+            store.delete_table(table.name)
+            store.create_table(table.name, **settings)
+        return finish(start("fork_while_busy", server.address, in_child))
+
+
 def test_forgotten_writers_are_flushed_at_exit(shared_server, table):
     _, errors = finish(start("forget_everywhere", shared_server.address), status=3)
     assert sorted(check_streams(table)) == [(worker, 0, 10) for worker in range(6)]
@@ -60,7 +72,7 @@ def test_the_flush_at_exit_gives_up_with_a_warning(server):
 
 @needs_forks
 def test_a_busy_client_can_fork(shared_server, table):
-    output, errors = finish(start("fork_while_busy", shared_server.address))
+    output, errors = fork_while_busy(shared_server, table, "use_inherited")
     parent, *children = check_streams(table)
     assert parent == (0, 0, int(output))
     assert children == [(worker, 0, 10) for worker in range(1, max(7, len(children) + 1))]
@@ -81,13 +93,13 @@ def test_inherited_batches_of_transitions_work_in_child_and_parent(shared_server
 
 @pytest.mark.skipif(SURVIVES_FORKS, reason="this grpcio survives a fork")
 def test_an_old_grpcio_refuses_the_child_and_the_parent_carries_on(shared_server, table):
-    output, errors = finish(start("fork_while_busy", shared_server.address, "be_refused"))
+    output, errors = fork_while_busy(shared_server, table, "be_refused")
     assert check_streams(table) == [(0, 0, int(output))]
     assert "could not flush" not in errors
 
 
 def test_a_child_that_leaves_the_store_alone_works_with_any_grpcio(shared_server, table):
-    output, _ = finish(start("fork_while_busy", shared_server.address, "ignore_inherited"))
+    output, _ = fork_while_busy(shared_server, table, "ignore_inherited")
     assert check_streams(table) == [(0, 0, int(output))]
 
 

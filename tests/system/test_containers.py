@@ -108,7 +108,7 @@ def test_the_image_needs_a_token_and_keeps_to_its_limits(tmp_path):
     assert "--token-file" in output
 
     code = (
-        "import os, numpy; from replaysvc import machine;"
+        "import os, numpy; from replaysvc.core import machine;"
         "print(machine.usable_cpus(), machine.memory_limit(), len(os.listdir('/proc/self/task')))"
     )
     _, limited = finish("--cpus=1", "--memory=400m", "--entrypoint=python", images.SERVER, "-c", code)

@@ -6,7 +6,6 @@ import shutil
 
 import pytest
 
-from replaysvc.core import stream_keys
 from tests.support.waiting import wait_until
 from tests.system.isolation import isolated
 from tests.system.programs import ROOT, attempt, needs, run, running
@@ -24,9 +23,9 @@ PLANTED_FAULTS = [
 
 @contextlib.contextmanager
 def control_plane(folder):
-    key, tokens, config = folder / "signing.key", folder / "stream_keys.csv", folder / "kubeconfig"
+    key, tokens, config = folder / "signing.key", folder / "tokens.csv", folder / "kubeconfig"
     run("openssl", "genrsa", "-out", key, "2048")
-    stream_keys.write_text("secret,admin,admin,system:masters\n")
+    tokens.write_text("secret,admin,admin,system:masters\n")
     cluster = {"server": "https://127.0.0.1:6443", "certificate-authority": f"{folder}/certs/apiserver.crt"}
     context = {"cluster": "test", "user": "admin", "namespace": "replaysvc"}
     settings = {

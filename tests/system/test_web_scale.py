@@ -62,7 +62,8 @@ def test_the_work_does_not_grow_with_the_table(engine):
         return window.look(table, stream=None, start=None, length=77, containing="")
 
     draw()
-    assert state.selection.ready_shape() is None, "a draw had the whole index walked"
+    with state.locks.reading():
+        assert state.selection.ready_shape() is None, "a draw had the whole index walked"
     found, spread = episodes.latest(table), spreads.priorities(state)
     assert (found["searched"], found["return"]) == (200_000, [100] * 1000)
     assert (spread["count"] <= 65_536, spread["whole"]) == (True, False)
