@@ -38,7 +38,7 @@ def engine(tmp_path):
 
 def time_index_lock(state):
     """Return a list that gets the CPU time of each hold by this thread, which other load does not stretch."""
-    holds, reading, looker = [], state.reading, threading.current_thread()
+    holds, reading, looker = [], state.locks.reading, threading.current_thread()
 
     @contextlib.contextmanager
     def timed():
@@ -48,7 +48,7 @@ def time_index_lock(state):
             if threading.current_thread() is looker:
                 holds.append(time.thread_time() - began)
 
-    state.reading = timed
+    state.locks.reading = timed
     return holds
 
 
