@@ -27,10 +27,13 @@ def small_disk(tmp_path):
 
 
 def fill(disk):
-    with contextlib.suppress(OSError), open(disk / "ballast", "ab", buffering=0) as file:
-        while True:
-            file.write(bytes(4096))
-    assert os.statvfs(disk).f_bavail == 0
+    def is_full():
+        with contextlib.suppress(OSError), open(disk / "ballast", "ab", buffering=0) as file:
+            while True:
+                file.write(bytes(4096))
+        return os.statvfs(disk).f_bavail == 0
+
+    wait_until(is_full)  # the server may free a block at any moment
 
 
 def test_a_table_that_outgrows_its_disk_stops_at_the_reserve(small_disk, tmp_path):
