@@ -21,7 +21,7 @@ from replaysvc.client.write.update import Update
 from replaysvc.client.write.writer import Writer, check_worker
 from replaysvc.codec import Bytes
 from replaysvc.core import limits
-from replaysvc.core.errors import quoted, warn
+from replaysvc.core.errors import SettingsError, quoted, warn
 from replaysvc.core.interrupts import shield, shielded
 from replaysvc.core.nested import KeyPath
 from replaysvc.core.schema import Schema, Spec
@@ -364,6 +364,19 @@ class Table:
     def _import_writer(self, worker: int | str, key: bytes) -> Writer:
         """A writer that the rate limit ignores. The same key resumes its stream, at `position`."""
         return Writer(self._link.transport, self.name, check_worker(worker), None, key=key)
+
+    def _record_conventions(self, **conventions: Any) -> bool:
+        """Configure them. Return False if the server is of release 0.1, which has no such settings."""
+        try:
+            self.configure(**conventions)
+        except SettingsError:
+            return False
+        return True
+
+    def _adopt_key_paths(self, key_paths: Sequence[KeyPath] | None) -> None:
+        """Record them, unless the table has some."""
+        if key_paths and not self._key_paths():
+            self._record_conventions(key_paths=key_paths)
 
     def _key_paths(self) -> Sequence[KeyPath]:
         return self._link.describe().settings.key_paths or ()

@@ -155,7 +155,10 @@ def interruptible(wake: Callable[[], object]) -> Iterator[None]:
 @contextmanager
 def awaiting_server() -> Iterator[None]:
     """Marks a wait for a reply. An interrupted caller may leave meanwhile, and the job goes on without it."""
-    job = _this_thread.job or _Job(lambda: None)
+    job = _this_thread.job
+    if job is None:
+        yield
+        return
     job.awaits_server = True
     try:
         yield

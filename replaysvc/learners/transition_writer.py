@@ -1,6 +1,5 @@
 """Writes one environment's transitions as rows, so that each observation is stored once."""
 
-import contextlib
 import threading
 from collections import OrderedDict
 from collections.abc import Collection, Mapping, Sequence
@@ -12,7 +11,7 @@ import numpy as np
 from replaysvc.client import values
 from replaysvc.client.table import Table
 from replaysvc.core import limits
-from replaysvc.core.errors import SchemaError, SettingsError, Unavailable, warn
+from replaysvc.core.errors import SchemaError, Unavailable, warn
 from replaysvc.core.interrupts import holding
 from replaysvc.core.nested import KeyPath, name_of, names_under
 from replaysvc.core.schema import Array, Field, Schema
@@ -96,9 +95,7 @@ class TransitionWriter:
     def _record_key_paths(self) -> bool:
         """False if it is worth another try."""
         try:
-            if not self._table._key_paths():
-                with contextlib.suppress(SettingsError):  # a server of release 0.1 has no such setting
-                    self._table.configure(key_paths=self.key_paths)
+            self._table._adopt_key_paths(self.key_paths)
         except Unavailable:  # shards take no setting while one is down
             return False
         return True

@@ -87,10 +87,10 @@ class Endpoint:
             return
         self.check_actions(leads_to_row)
         recorded = description.settings.action_leads_to_row
-        if recorded is None and (resuming or not Table(self._whole).streams()):
-            with contextlib.suppress(SettingsError):  # a server of release 0.1 has no such setting
-                Table(self._whole).configure(action_leads_to_row=leads_to_row)
-                recorded = leads_to_row
+        table = Table(self._whole)
+        may_record = recorded is None and (resuming or not table.streams())
+        if may_record and table._record_conventions(action_leads_to_row=leads_to_row):
+            recorded = leads_to_row
         if recorded is None and leads_to_row:
             tally.warn(
                 f"In the source, a row's `action` is the one that led to it, but the table "
@@ -108,15 +108,12 @@ class Endpoint:
             later = {key: plain.pop(key) for key in CONVENTIONS if key in plain}
             self._whole.ask("CreateTable", pb.CreateTableRequest(table=self.name, settings=json.dumps(plain)))
             if later:
-                with contextlib.suppress(SettingsError):  # a server of release 0.1 has no such settings
-                    Table(self._whole).configure(**later)
+                Table(self._whole)._record_conventions(**later)
         request = pb.DeclareFieldsRequest(table=self.name, fields=wire.specs_to_wire(specs))
         return self._whole.describe("DeclareFields", request)
 
     def adopt_key_paths(self, key_paths: Sequence[KeyPath] | None) -> None:
-        if key_paths and not Table(self._whole)._key_paths():
-            with contextlib.suppress(SettingsError):  # a server of release 0.1 has no such setting
-                Table(self._whole).configure(key_paths=key_paths)
+        Table(self._whole)._adopt_key_paths(key_paths)
 
     def imports(self) -> list[pb.Imports]:
         """Of each shard."""
