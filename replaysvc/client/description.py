@@ -17,7 +17,7 @@ class Description:
         self.id = info.table_id
         self.settings = wire.settings_from_wire(info)
         self.has_fields = bool(info.fields)
-        self._schema = wire.schema_from_wire(info.fields) if info.fields else None
+        self._schema = wire.schema_from_wire(info) if info.fields else None
 
     @property
     def schema(self) -> Schema:

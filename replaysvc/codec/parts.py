@@ -30,7 +30,7 @@ ENCODINGS: dict[int, Encoding] = {
     HALVED | ZSTD: Halved(zstd.Zstd(), zstd.decompress),
 }
 _PROBE_BYTES = 1 << 14
-_PLAIN_BYTES = 384  # such as a block of actions, rewards and flags, for which a call to zstd is not worth it
+PLAIN_BYTES = 384  # such as a block of actions, rewards and flags, for which a call to zstd is not worth it
 
 
 def encode(rows: Array, column: Column, *, quick: bool = False) -> bytes:
@@ -43,7 +43,7 @@ def encode(rows: Array, column: Column, *, quick: bool = False) -> bytes:
     if is_float32 and (halves := high_halves(flat)) is not None:
         flat, encoding = halves, HALVED
     payload: Bytes = flat.data
-    if flat.size > _PLAIN_BYTES and (not quick or flat.size < 2 * _PROBE_BYTES or _shrinks_a_lot(payload)):
+    if flat.size > PLAIN_BYTES and (not quick or flat.size < 2 * _PROBE_BYTES or _shrinks_a_lot(payload)):
         packed = zstd.compress(payload, 1 if quick else 3)
         # Noise-like floats shrink by a few percent, which is not worth decoding in every batch.
         if len(packed) < 0.88 * flat.size:

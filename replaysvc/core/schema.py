@@ -132,10 +132,18 @@ class Column:
 
 
 class Schema:
-    """A table's fields. It never changes once the table has one."""
+    """A table's fields. It never changes, but a table can replace it with one that has a further column."""
 
-    def __init__(self, layout: Iterable[tuple[str, str, Iterable[int], int]]) -> None:
-        """`layout` lists (name, dtype, shape, column), as `to_layout` returns it."""
+    def __init__(
+        self,
+        layout: Iterable[tuple[str, str, Iterable[int], int]],
+        defaults: Mapping[str, bytes] | None = None,
+    ) -> None:
+        """`layout` lists (name, dtype, shape, column), as `to_layout` returns it.
+
+        `defaults` has the bytes of one value for each field that was added later. Those fields come last,
+        each in a column of its own.
+        """
         entries = list(layout)
         self.specs = check_specs({name: (dtype, tuple(shape)) for name, dtype, shape, _ in entries})
         widths = dict.fromkeys(sorted({column for *_, column in entries}), 0)
@@ -151,8 +159,15 @@ class Schema:
             for index, width in widths.items()
         )
         self.step_bytes = sum(widths.values())
-        # A power of two, so that blocks tile the usual chunk sizes.
-        fitting = max(1, BLOCK_BYTES // max(1, *widths.values()))
+        self.defaults = dict(defaults or {})
+        self.original_columns = len(widths) - len(self.defaults)
+        added = [
+            [(f.name, f.nbytes) for f in column.fields] for column in self.columns[self.original_columns :]
+        ]
+        if self.original_columns < 1 or added != [[(name, len(row))] for name, row in self.defaults.items()]:
+            raise SchemaError("Each added field needs a column of its own, and one value as its default.")
+        # A power of two, so that blocks tile the usual chunk sizes. Added fields leave it as it is.
+        fitting = max(1, BLOCK_BYTES // max(1, *list(widths.values())[: self.original_columns]))
         self.block_steps = min(BLOCK_STEPS, 1 << (fitting.bit_length() - 1))
 
     @classmethod
@@ -164,6 +179,39 @@ class Schema:
             alone = _spec_bytes(spec) >= OWN_COLUMN_BYTES or is_mutable(name)
             layout.append((name, *spec, columns.setdefault(name if alone else None, len(columns))))
         return cls(layout)
+
+    def with_field(self, name: str, spec: Spec, default: bytes) -> "Schema":
+        """This schema and one more field, or this one itself if it has just that field and default."""
+        if name in self.fields:
+            if (self.specs[name], self.defaults.get(name)) == (spec, default):
+                return self
+            raise SchemaError(f"The table already has a field {quoted(name)}. Nothing was changed.")
+        if clash := next((n for n in self.fields if names_under(n, [name]) or names_under(name, [n])), None):
+            raise SchemaError(
+                f"One of {quoted(name)} and the field {quoted(clash)} would be nested in the other."
+            )
+        if name in EPISODE_FLAGS and any(default):
+            raise SchemaError(
+                f"The default of {quoted(name)} must be false: older steps keep their episodes."
+            )
+        if len(default) * self.block_steps > limits.STEP_BYTES:
+            raise SchemaError(
+                f"Field {quoted(name)} takes {len(default)} bytes a step; for a field that is added to this "
+                f"table, the limit is {limits.STEP_BYTES // self.block_steps}."
+            )
+        return Schema([*self.to_layout(), (name, *spec, len(self.columns))], self.defaults | {name: default})
+
+    @cached_property
+    def original(self) -> "Schema":
+        """Without the fields that were added later."""
+        return (
+            Schema(row for row in self.to_layout() if row[0] not in self.defaults) if self.defaults else self
+        )
+
+    def default_rows(self, column: int, steps: int) -> Array:
+        """What an added column holds for steps that were written without it. It is read-only."""
+        row = np.frombuffer(self.defaults[self.columns[column].fields[0].name], np.uint8)
+        return np.broadcast_to(row, (steps, len(row)))
 
     def to_layout(self) -> list[tuple[str, str, tuple[int, ...], int]]:
         return [(f.name, f.dtype_name, f.shape, f.column) for f in self.fields.values()]
@@ -189,9 +237,9 @@ class Schema:
         return [field for field in fields if math.prod(field.shape) == 1]
 
     def difference(self, specs: Mapping[str, Spec]) -> str | None:
-        """Describe the first field in which `specs` differ from this schema."""
+        """Describe the first field in which `specs` differ from these. They may leave out added ones."""
         for name in (*self.specs, *specs):
             ours, theirs = self.specs.get(name, "absent"), specs.get(name, "absent")
-            if ours != theirs:
+            if ours != theirs and (name in specs or name not in self.defaults):
                 return f"field {quoted(name)} is {ours}, not {theirs}"
         return None

@@ -2,7 +2,7 @@
 
 import functools
 import json
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from google.protobuf.message import DecodeError
@@ -27,6 +27,9 @@ KEEPALIVE_OPTIONS = (
     ("grpc.http2.max_pings_without_data", 0),
     ("grpc.keepalive_permit_without_calls", 1),
 )
+# What a release can do beyond 0.1. Each end tells the other, so that neither has to guess.
+APPEND, CHECKPOINTS, ADDED_FIELDS = FEATURES = ("append", "checkpoints", "added_fields")
+
 MARK_BYTES = 9  # what a copy carries for each step beside its fields
 CopyMessage = tuple[pb.CopyPart, Sequence[Bytes]]  # with its payload
 _DATA_TAG = b"\x7a"  # field 15, length-delimited
@@ -155,12 +158,24 @@ def specs_from_wire(fields: Sequence[pb.Field]) -> dict[str, Spec]:
     return specs
 
 
-def schema_to_wire(schema: Schema) -> list[pb.Field]:
-    return [pb.Field(name=n, dtype=d, shape=s, column=c) for n, d, s, c in schema.to_layout()]
+def schema_to_wire(schema: Schema, info: pb.TableInfo) -> None:
+    """Added fields travel apart, so that a client of release 0.1 sees a table that has not changed."""
+    for name, dtype, shape, column in schema.to_layout():
+        listed = info.added_fields if name in schema.defaults else info.fields
+        listed.add(
+            name=name, dtype=dtype, shape=shape, column=column, default_value=schema.defaults.get(name)
+        )
+    info.block_steps = schema.block_steps
 
 
-def schema_from_wire(fields: Iterable[pb.Field]) -> Schema:
-    return Schema((field.name, field.dtype, field.shape, field.column) for field in fields)
+def schema_from_wire(info: pb.TableInfo) -> Schema:
+    return Schema(
+        (
+            (field.name, field.dtype, field.shape, field.column)
+            for field in (*info.fields, *info.added_fields)
+        ),
+        {field.name: field.default_value for field in info.added_fields},
+    )
 
 
 def settings_to_wire(settings: TableSettings, info: pb.TableInfo) -> None:

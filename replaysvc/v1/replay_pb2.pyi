@@ -5,6 +5,80 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
+class AddFieldRequest(_message.Message):
+    __slots__ = ["dry_run", "field", "table"]
+    DRY_RUN_FIELD_NUMBER: _ClassVar[int]
+    FIELD_FIELD_NUMBER: _ClassVar[int]
+    TABLE_FIELD_NUMBER: _ClassVar[int]
+    dry_run: bool
+    field: Field
+    table: str
+    def __init__(self, table: _Optional[str] = ..., field: _Optional[_Union[Field, _Mapping]] = ..., dry_run: bool = ...) -> None: ...
+
+class AppendReply(_message.Message):
+    __slots__ = ["durable", "info", "linger_seconds", "missing", "positions", "streams", "taken", "window"]
+    DURABLE_FIELD_NUMBER: _ClassVar[int]
+    INFO_FIELD_NUMBER: _ClassVar[int]
+    LINGER_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    MISSING_FIELD_NUMBER: _ClassVar[int]
+    POSITIONS_FIELD_NUMBER: _ClassVar[int]
+    STREAMS_FIELD_NUMBER: _ClassVar[int]
+    TAKEN_FIELD_NUMBER: _ClassVar[int]
+    WINDOW_FIELD_NUMBER: _ClassVar[int]
+    durable: int
+    info: TableInfo
+    linger_seconds: float
+    missing: bytes
+    positions: bytes
+    streams: bytes
+    taken: int
+    window: int
+    def __init__(self, info: _Optional[_Union[TableInfo, _Mapping]] = ..., streams: _Optional[bytes] = ..., positions: _Optional[bytes] = ..., missing: _Optional[bytes] = ..., taken: _Optional[int] = ..., durable: _Optional[int] = ..., window: _Optional[int] = ..., linger_seconds: _Optional[float] = ...) -> None: ...
+
+class AppendRequest(_message.Message):
+    __slots__ = ["allowance", "checksum", "close", "data", "open", "release", "settle", "sizes", "sync", "table", "table_id", "unlimited"]
+    ALLOWANCE_FIELD_NUMBER: _ClassVar[int]
+    CHECKSUM_FIELD_NUMBER: _ClassVar[int]
+    CLOSE_FIELD_NUMBER: _ClassVar[int]
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    OPEN_FIELD_NUMBER: _ClassVar[int]
+    RELEASE_FIELD_NUMBER: _ClassVar[int]
+    SETTLE_FIELD_NUMBER: _ClassVar[int]
+    SIZES_FIELD_NUMBER: _ClassVar[int]
+    SYNC_FIELD_NUMBER: _ClassVar[int]
+    TABLE_FIELD_NUMBER: _ClassVar[int]
+    TABLE_ID_FIELD_NUMBER: _ClassVar[int]
+    UNLIMITED_FIELD_NUMBER: _ClassVar[int]
+    allowance: int
+    checksum: int
+    close: bytes
+    data: bytes
+    open: _containers.RepeatedCompositeFieldContainer[OpenStreams]
+    release: bytes
+    settle: bool
+    sizes: _containers.RepeatedScalarFieldContainer[int]
+    sync: bool
+    table: str
+    table_id: int
+    unlimited: bool
+    def __init__(self, table: _Optional[str] = ..., table_id: _Optional[int] = ..., unlimited: bool = ..., open: _Optional[_Iterable[_Union[OpenStreams, _Mapping]]] = ..., close: _Optional[bytes] = ..., release: _Optional[bytes] = ..., sync: bool = ..., settle: bool = ..., allowance: _Optional[int] = ..., sizes: _Optional[_Iterable[int]] = ..., checksum: _Optional[int] = ..., data: _Optional[bytes] = ...) -> None: ...
+
+class CheckpointNames(_message.Message):
+    __slots__ = ["names"]
+    NAMES_FIELD_NUMBER: _ClassVar[int]
+    names: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, names: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class CheckpointRequest(_message.Message):
+    __slots__ = ["name", "request_id", "table"]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    TABLE_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    request_id: bytes
+    table: str
+    def __init__(self, table: _Optional[str] = ..., name: _Optional[str] = ..., request_id: _Optional[bytes] = ...) -> None: ...
+
 class ColumnRuns(_message.Message):
     __slots__ = ["column", "skip", "steps", "take"]
     COLUMN_FIELD_NUMBER: _ClassVar[int]
@@ -120,16 +194,34 @@ class Empty(_message.Message):
     def __init__(self) -> None: ...
 
 class Field(_message.Message):
-    __slots__ = ["column", "dtype", "name", "shape"]
+    __slots__ = ["column", "default_value", "dtype", "name", "shape"]
     COLUMN_FIELD_NUMBER: _ClassVar[int]
+    DEFAULT_VALUE_FIELD_NUMBER: _ClassVar[int]
     DTYPE_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
     SHAPE_FIELD_NUMBER: _ClassVar[int]
     column: int
+    default_value: bytes
     dtype: str
     name: str
     shape: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, name: _Optional[str] = ..., dtype: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ..., column: _Optional[int] = ...) -> None: ...
+    def __init__(self, name: _Optional[str] = ..., dtype: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ..., column: _Optional[int] = ..., default_value: _Optional[bytes] = ...) -> None: ...
+
+class ForkRequest(_message.Message):
+    __slots__ = ["checkpoint", "dry_run", "name", "replace_unused", "request_id", "table"]
+    CHECKPOINT_FIELD_NUMBER: _ClassVar[int]
+    DRY_RUN_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    REPLACE_UNUSED_FIELD_NUMBER: _ClassVar[int]
+    REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    TABLE_FIELD_NUMBER: _ClassVar[int]
+    checkpoint: str
+    dry_run: bool
+    name: str
+    replace_unused: bool
+    request_id: bytes
+    table: str
+    def __init__(self, table: _Optional[str] = ..., name: _Optional[str] = ..., checkpoint: _Optional[str] = ..., request_id: _Optional[bytes] = ..., replace_unused: bool = ..., dry_run: bool = ...) -> None: ...
 
 class ImportPlan(_message.Message):
     __slots__ = ["keep", "keys", "lengths", "token"]
@@ -211,6 +303,18 @@ class OpenStream(_message.Message):
     worker: Worker
     def __init__(self, table: _Optional[str] = ..., table_id: _Optional[int] = ..., token: _Optional[bytes] = ..., worker: _Optional[_Union[Worker, _Mapping]] = ..., position: _Optional[int] = ..., unlimited: bool = ...) -> None: ...
 
+class OpenStreams(_message.Message):
+    __slots__ = ["environments", "positions", "tokens", "worker"]
+    ENVIRONMENTS_FIELD_NUMBER: _ClassVar[int]
+    POSITIONS_FIELD_NUMBER: _ClassVar[int]
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
+    WORKER_FIELD_NUMBER: _ClassVar[int]
+    environments: bytes
+    positions: bytes
+    tokens: bytes
+    worker: Worker
+    def __init__(self, tokens: _Optional[bytes] = ..., positions: _Optional[bytes] = ..., worker: _Optional[_Union[Worker, _Mapping]] = ..., environments: _Optional[bytes] = ...) -> None: ...
+
 class Plan(_message.Message):
     __slots__ = ["charge", "shares", "sources"]
     CHARGE_FIELD_NUMBER: _ClassVar[int]
@@ -230,20 +334,22 @@ class PlanImportRequest(_message.Message):
     def __init__(self, table: _Optional[str] = ..., plan: _Optional[_Union[ImportPlan, _Mapping]] = ...) -> None: ...
 
 class ReadRequest(_message.Message):
-    __slots__ = ["keys", "nested_keys", "start", "stop", "stream", "table"]
+    __slots__ = ["added_fields", "keys", "nested_keys", "start", "stop", "stream", "table"]
+    ADDED_FIELDS_FIELD_NUMBER: _ClassVar[int]
     KEYS_FIELD_NUMBER: _ClassVar[int]
     NESTED_KEYS_FIELD_NUMBER: _ClassVar[int]
     START_FIELD_NUMBER: _ClassVar[int]
     STOP_FIELD_NUMBER: _ClassVar[int]
     STREAM_FIELD_NUMBER: _ClassVar[int]
     TABLE_FIELD_NUMBER: _ClassVar[int]
+    added_fields: bool
     keys: _containers.RepeatedScalarFieldContainer[str]
     nested_keys: bool
     start: int
     stop: int
     stream: int
     table: str
-    def __init__(self, table: _Optional[str] = ..., stream: _Optional[int] = ..., start: _Optional[int] = ..., stop: _Optional[int] = ..., keys: _Optional[_Iterable[str]] = ..., nested_keys: bool = ...) -> None: ...
+    def __init__(self, table: _Optional[str] = ..., stream: _Optional[int] = ..., start: _Optional[int] = ..., stop: _Optional[int] = ..., keys: _Optional[_Iterable[str]] = ..., nested_keys: bool = ..., added_fields: bool = ...) -> None: ...
 
 class Rows(_message.Message):
     __slots__ = ["long_term", "online", "probability", "step_ids", "table_id", "weight"]
@@ -262,7 +368,8 @@ class Rows(_message.Message):
     def __init__(self, table_id: _Optional[int] = ..., step_ids: _Optional[bytes] = ..., probability: _Optional[bytes] = ..., weight: _Optional[bytes] = ..., online: _Optional[bytes] = ..., long_term: _Optional[bytes] = ...) -> None: ...
 
 class SampleRequest(_message.Message):
-    __slots__ = ["context", "context_keys", "draw", "keys", "length", "nested_keys", "request_id", "within_episode"]
+    __slots__ = ["added_fields", "context", "context_keys", "draw", "keys", "length", "nested_keys", "request_id", "within_episode"]
+    ADDED_FIELDS_FIELD_NUMBER: _ClassVar[int]
     CONTEXT_FIELD_NUMBER: _ClassVar[int]
     CONTEXT_KEYS_FIELD_NUMBER: _ClassVar[int]
     DRAW_FIELD_NUMBER: _ClassVar[int]
@@ -271,6 +378,7 @@ class SampleRequest(_message.Message):
     NESTED_KEYS_FIELD_NUMBER: _ClassVar[int]
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     WITHIN_EPISODE_FIELD_NUMBER: _ClassVar[int]
+    added_fields: bool
     context: int
     context_keys: _containers.RepeatedScalarFieldContainer[str]
     draw: Draw
@@ -279,7 +387,7 @@ class SampleRequest(_message.Message):
     nested_keys: bool
     request_id: bytes
     within_episode: bool
-    def __init__(self, draw: _Optional[_Union[Draw, _Mapping]] = ..., length: _Optional[int] = ..., context: _Optional[int] = ..., keys: _Optional[_Iterable[str]] = ..., context_keys: _Optional[_Iterable[str]] = ..., within_episode: bool = ..., request_id: _Optional[bytes] = ..., nested_keys: bool = ...) -> None: ...
+    def __init__(self, draw: _Optional[_Union[Draw, _Mapping]] = ..., length: _Optional[int] = ..., context: _Optional[int] = ..., keys: _Optional[_Iterable[str]] = ..., context_keys: _Optional[_Iterable[str]] = ..., within_episode: bool = ..., request_id: _Optional[bytes] = ..., nested_keys: bool = ..., added_fields: bool = ...) -> None: ...
 
 class Span(_message.Message):
     __slots__ = ["start", "stop"]
@@ -334,22 +442,26 @@ class Streams(_message.Message):
     def __init__(self, streams: _Optional[_Iterable[_Union[StreamInfo, _Mapping]]] = ...) -> None: ...
 
 class TableInfo(_message.Message):
-    __slots__ = ["block_steps", "fields", "more_settings", "settings", "shards", "table", "table_id"]
+    __slots__ = ["added_fields", "block_steps", "features", "fields", "more_settings", "settings", "shards", "table", "table_id"]
+    ADDED_FIELDS_FIELD_NUMBER: _ClassVar[int]
     BLOCK_STEPS_FIELD_NUMBER: _ClassVar[int]
+    FEATURES_FIELD_NUMBER: _ClassVar[int]
     FIELDS_FIELD_NUMBER: _ClassVar[int]
     MORE_SETTINGS_FIELD_NUMBER: _ClassVar[int]
     SETTINGS_FIELD_NUMBER: _ClassVar[int]
     SHARDS_FIELD_NUMBER: _ClassVar[int]
     TABLE_FIELD_NUMBER: _ClassVar[int]
     TABLE_ID_FIELD_NUMBER: _ClassVar[int]
+    added_fields: _containers.RepeatedCompositeFieldContainer[Field]
     block_steps: int
+    features: _containers.RepeatedScalarFieldContainer[str]
     fields: _containers.RepeatedCompositeFieldContainer[Field]
     more_settings: str
     settings: str
     shards: int
     table: str
     table_id: int
-    def __init__(self, table: _Optional[str] = ..., table_id: _Optional[int] = ..., settings: _Optional[str] = ..., fields: _Optional[_Iterable[_Union[Field, _Mapping]]] = ..., block_steps: _Optional[int] = ..., shards: _Optional[int] = ..., more_settings: _Optional[str] = ...) -> None: ...
+    def __init__(self, table: _Optional[str] = ..., table_id: _Optional[int] = ..., settings: _Optional[str] = ..., fields: _Optional[_Iterable[_Union[Field, _Mapping]]] = ..., block_steps: _Optional[int] = ..., shards: _Optional[int] = ..., more_settings: _Optional[str] = ..., added_fields: _Optional[_Iterable[_Union[Field, _Mapping]]] = ..., features: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class TableNames(_message.Message):
     __slots__ = ["names"]
@@ -358,12 +470,14 @@ class TableNames(_message.Message):
     def __init__(self, names: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class TableRequest(_message.Message):
-    __slots__ = ["shard_ids", "table"]
+    __slots__ = ["features", "shard_ids", "table"]
+    FEATURES_FIELD_NUMBER: _ClassVar[int]
     SHARD_IDS_FIELD_NUMBER: _ClassVar[int]
     TABLE_FIELD_NUMBER: _ClassVar[int]
+    features: _containers.RepeatedScalarFieldContainer[str]
     shard_ids: _containers.RepeatedScalarFieldContainer[int]
     table: str
-    def __init__(self, table: _Optional[str] = ..., shard_ids: _Optional[_Iterable[int]] = ...) -> None: ...
+    def __init__(self, table: _Optional[str] = ..., shard_ids: _Optional[_Iterable[int]] = ..., features: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Transitions(_message.Message):
     __slots__ = ["checksum", "data", "discount", "frames", "reward", "rows", "sizes", "terminated", "truncated"]

@@ -125,7 +125,7 @@ class Group:
 def _check_layout(model: pb.TableInfo, own: pb.TableInfo, shard: Shard) -> None:
     """A shard lays out the fields that it is given by what is mutable now."""
     if model.fields:
-        schema = wire.schema_from_wire(model.fields)
+        schema = wire.schema_from_wire(model)
         if Schema.lay_out(schema.specs, wire.settings_from_wire(own).is_mutable).columns != schema.columns:
             raise SchemaError(
                 f"The table {quoted(model.table)} had small fields made mutable, or immutable, after its "

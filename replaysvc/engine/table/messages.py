@@ -11,8 +11,7 @@ def describe(state: TableState) -> pb.TableInfo:
     info = pb.TableInfo(table=meta.name, table_id=meta.id, shards=state.counters.shards)
     wire.settings_to_wire(meta.settings, info)
     if meta.schema:
-        info.fields.extend(wire.schema_to_wire(meta.schema))
-        info.block_steps = meta.schema.block_steps
+        wire.schema_to_wire(meta.schema, info)
     return info
 
 

@@ -93,7 +93,7 @@ class Restore:
 
     def _describe(self, info: pb.TableInfo) -> TableMeta:
         settings = wire.settings_from_wire(info)
-        schema = wire.schema_from_wire(info.fields) if info.fields else None
+        schema = wire.schema_from_wire(info) if info.fields else None
         described = TableMeta(info.table_id, limits.check_name("table name", info.table), settings, schema)
         self._engine.check_adoptable(described)
         if described.id and self._engine.is_free(described):
