@@ -17,14 +17,16 @@ violations: list[str] = []  # kept, since a background thread would only log the
 
 
 class TableLocks:
-    """They are taken in this order: a chunk's lock, `mutex`, the index lock.
+    """They are taken in this order: a patch's lock, `files`, `mutex`, the index lock.
 
+    `files` is for one who changes the manifest, or the files that it lists.
     `mutex` orders the changes that are logged, so the log replays them as they happened.
-    The index lock is a reader-writer lock over the table's contents, never held across a read or a sync.
+    The index lock is a reader-writer lock over the table's contents, never held across a sync.
     A logged change holds both, so holding either one is enough to read what is logged.
     """
 
     def __init__(self) -> None:
+        self.files = threading.RLock()
         self.mutex = threading.RLock()
         self._index = RWLockFair()
         self._index_holders: dict[int, str] = {}  # by thread, and only while checking
@@ -50,9 +52,10 @@ class TableLocks:
                 del self._index_holders[threading.get_ident()]
 
     def held(self) -> set[str]:
-        """Which of "mutex", "read" and "write" this thread holds. Writing includes reading."""
+        """Which of "files", "mutex", "read" and "write" this thread holds. Writing includes reading."""
         mode = self._index_holders.get(threading.get_ident())
-        return ({"mutex"} if self.mutex._is_owned() else set()) | ({mode, "read"} if mode else set())  # type: ignore[attr-defined]
+        owned = {name for name in ("files", "mutex") if getattr(self, name)._is_owned()}
+        return owned | ({mode, "read"} if mode else set())
 
 
 def requires(*locks: str) -> Callable[[F], F]:

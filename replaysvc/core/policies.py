@@ -43,6 +43,7 @@ class Selector(Checked):
     kind: ClassVar[str]  # its name in config files
     consumes: ClassVar[bool] = False  # whether a training draw takes its windows out of the table
     weighs_alike: ClassVar[bool] = False  # whether every window has the same chance
+    weighs_by_age: ClassVar[bool] = False  # whether it needs the arrival of every step at hand
 
     def components(self) -> list[tuple[float, "Selector"]]:
         """The (fraction, selector) pairs that rows are drawn from: this one alone, unless it is a mixture."""
@@ -120,6 +121,7 @@ class Recency(Selector):
     """
 
     kind = "recency"
+    weighs_by_age = True
 
     exponent: float = 1.0
 

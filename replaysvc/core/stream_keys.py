@@ -6,13 +6,23 @@ So an import that is run again still learns how far it got, and brings no old st
 
 import hashlib
 
-SIZE = 16
+import numpy as np
+
+from replaysvc.core.schema import Array
+
+SIZE, TAG_SIZE = 16, 3
 _MARK = b"IMPT"
 
 
 def tag_of(key: bytes) -> int:
-    """The part of a key that is in its stream's step ids and file names."""
-    return int.from_bytes(key[:3], "big")
+    """The part of a key that is in its stream's step ids."""
+    return int.from_bytes(key[:TAG_SIZE], "big")
+
+
+def tags_of(keys: Array) -> Array:
+    """As `tag_of`, for a uint8 array with a row for each key."""
+    tags: Array = keys[:, :4].copy().view(">u4")[:, 0].astype(np.int64) >> 8
+    return tags
 
 
 def for_import(key: bytes) -> bytes:
@@ -21,6 +31,11 @@ def for_import(key: bytes) -> bytes:
 
 def is_imported(key: bytes) -> bool:
     return key.endswith(_MARK)
+
+
+def are_imported(keys: Array) -> Array:
+    imported: Array = (keys[:, -len(_MARK) :] == np.frombuffer(_MARK, np.uint8)).all(axis=1)
+    return imported
 
 
 def digest(*facts: object) -> bytes:

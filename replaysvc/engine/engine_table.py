@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping
+from functools import partial
 
 from replaysvc.core import limits
 from replaysvc.core.errors import ReplayError, quoted
@@ -10,12 +11,13 @@ from replaysvc.core.schema import Schema, Spec
 from replaysvc.core.settings import TableSettings
 from replaysvc.core.shape import Shape
 from replaysvc.engine.maintenance.maintainer import Maintainer
+from replaysvc.engine.maintenance.upgrade import upgrade
 from replaysvc.engine.read.picker import Picker
 from replaysvc.engine.read.sampler import Sampler
 from replaysvc.engine.read.transitions import TransitionSampler
 from replaysvc.engine.table import budget
 from replaysvc.engine.table.state import TableState, logger
-from replaysvc.engine.write.ingest import StreamWriter
+from replaysvc.engine.write.checkpoints import Checkpoints
 from replaysvc.engine.write.patching import Patching
 from replaysvc.engine.write.updates import Updates
 from replaysvc.sampling.reservoir import NO_THRESHOLD, SpliceSample
@@ -31,6 +33,7 @@ class EngineTable:
         self.maintainer = Maintainer(state)
         self.patching = Patching(state, self.maintainer)
         self.updates = Updates(state, self.maintainer, self.patching)
+        self.checkpoints = Checkpoints(state, self.maintainer, self.patching)
         self.picker = Picker(state)
         self.sampler = Sampler(state, self.maintainer, self.picker)
         self.transitions = TransitionSampler(state, self.picker)
@@ -38,10 +41,8 @@ class EngineTable:
     def start(self) -> None:
         with self.locks.changing():
             budget.evict(self.state)
+        upgrade(self.state, self.maintainer, partial(self.patching.compact, force=True))
         self.maintainer.start()
-
-    def open_writer(self, key: bytes, worker: int | str, position: int, unlimited: bool) -> StreamWriter:
-        return StreamWriter(self.state, self.maintainer, key, worker, position, unlimited)
 
     def count(self, shape: Shape) -> int:
         limits.check_int("A window's length", shape.length, 1, limits.CAPACITY)
@@ -57,10 +58,23 @@ class EngineTable:
         with state.locks.mutex:
             if state.meta.schema is None:
                 settings = state.meta.settings
-                revised = self._save(state.meta.revised(settings, Schema.lay_out(specs, settings.is_mutable)))
-                with state.locks.writing():
-                    state.meta = revised
-        self._save_second_copy()
+                self._set_schema(Schema.lay_out(specs, settings.is_mutable))
+        self._save_copies()
+
+    def add_field(self, name: str, spec: Spec, default: bytes, *, dry_run: bool) -> None:
+        state = self.state
+        with state.locks.mutex:
+            state.check_open()
+            if (schema := state.schema.with_field(name, spec, default)) is not state.schema and not dry_run:
+                self._set_schema(schema)
+        self._save_copies()
+
+    def _set_schema(self, schema: Schema) -> None:
+        state = self.state
+        revised = self._save(state.meta.revised(state.meta.settings, schema))
+        with state.locks.writing():
+            state.meta = revised
+            state.contents.stored.head.widen(schema)
 
     def check_writable(self) -> None:
         """Raise OSError unless its settings could be stored now."""
@@ -93,16 +107,12 @@ class EngineTable:
             with state.locks.writing():
                 state.meta, state.counters.shards = revised, shards
                 state.selection.apply(after)
-                if (after.chunk_size, new) != (before.chunk_size, old):
-                    for stream in contents.streams.values():
-                        stream.stop_growing()
                 if new != old or (new and shards != shared_by):
                     # The keys that were turned away stay so, or a larger reservoir would not be uniform.
                     kept = contents.long_term.sample if same_keys else None
                     threshold = NO_THRESHOLD if kept is None else kept.threshold
-                    contents.long_term.refill(
-                        SpliceSample(new, revised.id, threshold, shards) if new else None
-                    )
+                    sample = SpliceSample(new, revised.id, threshold, shards) if new else None
+                    contents.release(*contents.long_term.refill(sample, revised.barred))
                     state.selection.reset_windows()
                 budget.evict(state)
         for name, old_value, new_value in before.changes_to(after):
@@ -112,9 +122,10 @@ class EngineTable:
         if shards != shared_by:
             logger.info("%s: is now one of %d shards", state.label, shards)
         state.resources.drop_row_caches(state.meta.id)
+        state.alarm.soon()
         state.learners.signal.notify()
         state.writers.signal.notify()
-        self._save_second_copy()
+        self._save_copies()
 
     @requires("mutex")
     def _save(self, revised: meta.TableMeta) -> meta.TableMeta:
@@ -133,8 +144,8 @@ class EngineTable:
             state.wants_snapshot = True
         return revised
 
-    def _save_second_copy(self) -> None:
-        """The log has a copy of `meta`, so that either can repair the other."""
+    def _save_copies(self) -> None:
+        """The log gets a copy of `meta` at once, and the manifest with its next edit."""
         if self.state.wants_snapshot:
             self.maintainer.try_pass()
 

@@ -1,7 +1,6 @@
 """Reads a data directory that no store has open, and changes nothing. Transfers and `verify` start here."""
 
 import contextlib
-import dataclasses
 import errno
 import os
 from bisect import bisect_left
@@ -22,12 +21,13 @@ from replaysvc.engine.table import budget
 from replaysvc.engine.table.stats import list_streams
 from replaysvc.protocol.wire import CopyMessage
 from replaysvc.storage import meta
-from replaysvc.storage.block import Block
+from replaysvc.storage.blocks import Blocks
 from replaysvc.storage.directory import TEMPORARY, Directory
 from replaysvc.storage.filesystem import FileSystem
 from replaysvc.storage.format import Damage
+from replaysvc.storage.found import Found
 from replaysvc.storage.lock import LOCK_FILE, DirectoryLock
-from replaysvc.storage.recovery_scan import RecoveryScan, scan_table
+from replaysvc.storage.recovery_scan import scan_table
 from replaysvc.v1 import replay_pb2 as pb
 
 
@@ -35,7 +35,7 @@ class _ReadOnly(FileSystem):
     def _refuse(self, *arguments: object, **options: object) -> NoReturn:
         raise OSError(errno.EROFS, "this directory is only being read")
 
-    create = rename = remove = make_directory = remove_directory = _refuse
+    create = link = rename = remove = make_directory = remove_directory = _refuse
 
     def sync_directory(self, path: str) -> None:
         pass
@@ -58,7 +58,7 @@ class OfflineDirectory:
     """Keeps stores out of the directory until it is closed."""
 
     def __init__(self, path: str, fs: FileSystem | None = None) -> None:
-        self._resources = resources = Resources(path, fs or _ReadOnly(), DEFAULT_CACHE_SIZE, None)
+        self.resources = resources = Resources(path, fs or _ReadOnly(), DEFAULT_CACHE_SIZE, None)
         self.close = DirectoryLock(path, reading=True).release
         try:
             self.names = [name for name in resources.fs.list(path) if name != LOCK_FILE]
@@ -74,9 +74,9 @@ class OfflineDirectory:
         tables = {described.name: folder for folder in self.folders if (described := _describe(folder))}
         if name not in tables and not (or_only_table and len(tables) == 1):
             raise TableNotFound(
-                f"{self._resources.path} has no table {quoted(name)}. {suggestion(name, tables)}"
+                f"{self.resources.path} has no table {quoted(name)}. {suggestion(name, tables)}"
             )
-        return OfflineTable(scan_table(tables.get(name) or next(iter(tables.values()))), self._resources)
+        return OfflineTable(scan_table(tables.get(name) or next(iter(tables.values()))), self.resources)
 
 
 def _describe(folder: Directory) -> meta.TableMeta | None:
@@ -99,13 +99,10 @@ class Stretch(NamedTuple):
 class OfflineTable:
     """A table, or one shard of it, as a store would find it."""
 
-    def __init__(self, found: RecoveryScan, resources: Resources) -> None:
+    def __init__(self, found: Found, resources: Resources) -> None:
+        self.state = recover(found, resources)
         self.damage = [f"{found.directory.path}/{damage}" for damage in found.damage]
-        # With nothing to tidy up, recovery only reads.
-        replayed = dataclasses.replace(found.log, damage=None)
-        tidy = dataclasses.replace(found, log=replayed, damage=[], lost=[], to_quarantine=[], leftovers=[])
-        tidy.meta_file_is_current = True
-        self.state = recover(tidy, resources)
+        self.state.counters.damaged_files -= len(found.damage)  # nothing was set aside
         with self.state.locks.changing():
             budget.evict(self.state)
         self.frozen = Frozen(self.state, contextlib.nullcontext())
@@ -117,9 +114,9 @@ class OfflineTable:
     def stretches(self) -> Iterator[Stretch]:
         """In order of stream and position."""
         streams = {stream.id: stream for stream in self.frozen.streams}
-        splices = {summary.number: summary.long_term for summary in list_streams(self.state)}
+        splices = {summary.stream.number: summary.long_term for summary in list_streams(self.state)}
         for chunk in self.frozen.chunks:
-            stream, reached = streams[chunk.name.stream], chunk.name.start
+            stream, reached = streams[chunk.stream], chunk.start
             kept = splices.get(stream.id, [])
             kept = kept[max(0, bisect_left(kept, (reached,)) - 1) : bisect_left(kept, (chunk.stop,))]
             for start, stop in sorted([*kept, (stream.first, stream.next)]):
@@ -127,28 +124,33 @@ class OfflineTable:
                     yield Stretch(self, stream, chunk, start, stop)
                     reached = stop
 
+    def age(self, stream: int, position: int) -> int:
+        """How many steps the table took in after this one."""
+        index = self.state.contents.index
+        return index.next_arrival - int(
+            index.arrivals(index.slots(np.array([stream])), np.array([position]))[0]
+        )
+
     def read(self, stretch: Stretch, slice_bytes: int) -> Iterator[dict[str, Array]]:
         """Its steps, in slices. Raises StorageError at once if its chunk is damaged."""
         try:
             blocks = self.frozen.blocks(stretch.chunk)
         except Damage as damage:
             raise StorageError(f"{self.state.directory.path}/{damage}") from None
-        blocks = [block for block in blocks if block.start < stretch.stop and block.stop > stretch.start]
+        blocks = blocks.take((blocks.starts < stretch.stop) & (blocks.stops > stretch.start))
         return (_decode(group, stretch) for group in self.frozen.grouped(blocks, slice_bytes))
 
 
-def _decode(blocks: list[Block], stretch: Stretch) -> dict[str, Array]:
-    start, stop = max(stretch.start, blocks[0].start), min(stretch.stop, blocks[-1].stop)
+def _decode(blocks: Blocks, stretch: Stretch) -> dict[str, Array]:
+    start, stop = max(stretch.start, first := int(blocks.starts[0])), min(stretch.stop, int(blocks.stops[-1]))
     schema = stretch.shard.state.schema
     rows = []
     for column in schema.columns:
-        data = b"".join(block.parts[column.index] for block in blocks)
+        data = b"".join(blocks.parts[:, column.index].tolist())
         try:
-            rows.append(
-                codec.decode([codec.Run(data, start - blocks[0].start, stop - start)], column.row_bytes)
-            )
+            rows.append(codec.decode([codec.Run(data, start - first, stop - start)], column.row_bytes))
         except codec.BadPart as error:  # its checksums hold, so no store wrote it
-            raise StorageError(f"{stretch.chunk.name.file('chunk')} has a bad part: {error}.") from None
+            raise StorageError(f"A chunk of stream {stretch.chunk.stream} has a bad part: {error}.") from None
     return {
         name: np.ascontiguousarray(field.view(rows[field.column])) for name, field in schema.fields.items()
     }

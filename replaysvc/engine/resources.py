@@ -4,18 +4,18 @@ import threading
 
 from replaysvc.core.errors import StorageFull
 from replaysvc.core.units import format_size
-from replaysvc.engine.table.chunks import Chunks
+from replaysvc.engine.table.head import Head
 from replaysvc.storage.directory import OpenFiles
 from replaysvc.storage.filesystem import FileSystem
 from replaysvc.storage.lock import DirectoryLock
 from replaysvc.storage.row_cache import RowCache
 
-_MIN_OPEN_BYTES = 4 << 20
+_MIN_HEAD_BYTES = 4 << 20
 _MAX_RESERVE = 256 << 20
 
 
 class Resources:
-    """Half of the cache is for chunks that are not sealed yet, and half for decoded rows.
+    """Half of the cache is for the tables' heads, and half for decoded rows.
 
     Windows need no cache of ours: their blocks are sent as stored, from the kernel's page cache.
     """
@@ -25,7 +25,9 @@ class Resources:
         self.fs = fs
         self.cache_size = cache_size
         self.open_files = OpenFiles(fs)
-        self.chunks: tuple[Chunks, ...] = ()  # of every table
+        self.heads: tuple[Head, ...] = ()  # of every table
+        self.appenders: set[int] = set()  # the calls that are bringing steps
+        self.watched = False  # whether a web page may ask how old the sampled steps are
         self.lock: DirectoryLock | None = None
         self._reserve = reserve
         self._row_caches: dict[tuple[int, int], RowCache] = {}
@@ -36,10 +38,10 @@ class Resources:
         if self.lock is not None:
             self.lock.check()
 
-    def open_share(self) -> int:
-        """The bytes of unsealed chunks that each table being written may hold."""
-        busy = sum(1 for chunks in self.chunks if chunks.open_bytes)
-        return max(_MIN_OPEN_BYTES, self.cache_size // 2 // max(1, busy))
+    def head_share(self) -> int:
+        """The memory that the head of each table being written may take."""
+        busy = sum(1 for head in self.heads if head.bytes)
+        return max(_MIN_HEAD_BYTES, self.cache_size // 2 // max(1, busy))
 
     def check_room(self, size: int) -> None:
         """Refuse new data early enough that what was accepted can still be sealed and logged."""
@@ -51,7 +53,7 @@ class Resources:
         if not total:  # some network and FUSE file systems report no size
             return
         reserve = min(_MAX_RESERVE, total // 10) if self._reserve is None else self._reserve
-        reserve += sum(chunks.open_bytes for chunks in self.chunks)
+        reserve += sum(head.bytes for head in self.heads)
         if free - size < reserve:
             raise StorageFull(
                 f"The disk is full: {format_size(free)} is free, and {format_size(reserve)} is kept in "

@@ -1,15 +1,18 @@
 """The proto's calls, carried out on an engine. Both transports end here, so they cannot differ."""
 
 import json
+import threading
+from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from replaysvc.codec import Bytes
 from replaysvc.core import limits
-from replaysvc.core.errors import InvalidRequest, ReplayError, TableNotFound, Unavailable, quoted
+from replaysvc.core.errors import InvalidRequest, ReplayError, Unavailable
 from replaysvc.core.settings import TableSettings, parse_json
 from replaysvc.core.shape import Shape
 from replaysvc.engine.engine_table import EngineTable
@@ -22,13 +25,15 @@ from replaysvc.engine.table.messages import describe, stream_state
 from replaysvc.engine.table.stats import list_streams, table_stats
 from replaysvc.engine.table.waiting import Caller
 from replaysvc.engine.write import imports
-from replaysvc.engine.write.ingest import StreamWriter
+from replaysvc.engine.write.calls import AppendCall, WriteCall
 from replaysvc.engine.write.restore import Restore
 from replaysvc.protocol import wire
 from replaysvc.storage.filesystem import storage_error
 from replaysvc.v1 import replay_pb2 as pb
 
 Reply = tuple[Any, Sequence[Bytes]]
+
+_REPLIES_KEPT = 256
 
 
 @contextmanager
@@ -46,10 +51,22 @@ class Service:
 
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
+        self._replies: OrderedDict[bytes, Any] = OrderedDict()  # by request
+        self._once_lock = threading.Lock()
         self._calls: dict[str, Callable[[Any], Any]] = {
             "CreateTable": self._create_table,
             "ConfigureTable": self._configure_table,
             "DeclareFields": self._declare_fields,
+            "AddField": self._add_field,
+            "Checkpoint": self._once(self._checkpoint),
+            "ListCheckpoints": lambda request: pb.CheckpointNames(
+                names=engine.table(request.table).state.files.checkpoints
+            ),
+            "RestoreCheckpoint": self._once(
+                lambda request: describe(engine.restore_checkpoint(request.table, request.name).state)
+            ),
+            "DeleteCheckpoint": self._once(self._delete_checkpoint),
+            "Fork": self._once(self._fork),
             "DescribeTable": lambda request: describe(engine.table(request.table).state),
             "DeleteTable": self._delete_table,
             "CheckWritable": self._check_writable,
@@ -85,6 +102,42 @@ class Service:
         table.declare_fields(wire.specs_from_wire(request.fields))
         return describe(table.state)
 
+    def _add_field(self, request: pb.AddFieldRequest) -> pb.TableInfo:
+        table = self.engine.table(request.table)
+        ((name, spec),) = wire.specs_from_wire([request.field]).items()
+        table.add_field(name, spec, request.field.default_value, dry_run=request.dry_run)
+        return describe(table.state)
+
+    def _once(self, call: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        """A client that has lost a reply asks again, and must get that reply and no second effect."""
+
+        def answer(request: Any) -> Any:
+            limits.check_int("The length of a request id", len(request.request_id), 0, 64)
+            key = request.SerializeToString()
+            with self._once_lock:
+                reply = self._replies.get(key)
+                reply = call(request) if reply is None else reply
+                if request.request_id:
+                    self._replies[key] = reply
+                if len(self._replies) > _REPLIES_KEPT:
+                    self._replies.popitem(last=False)
+                return reply
+
+        return answer
+
+    def _checkpoint(self, request: pb.CheckpointRequest) -> pb.Empty:
+        self.engine.table(request.table).checkpoints.make(request.name, self.engine.update_gate.gen_wlock())
+        return pb.Empty()
+
+    def _delete_checkpoint(self, request: pb.CheckpointRequest) -> pb.Empty:
+        self.engine.table(request.table).checkpoints.delete(request.name)
+        return pb.Empty()
+
+    def _fork(self, request: pb.ForkRequest) -> pb.TableInfo:
+        checkpoint = request.checkpoint if request.HasField("checkpoint") else None
+        options = {"replace_unused": request.replace_unused, "dry_run": request.dry_run}
+        return describe(self.engine.fork(request.table, request.name, checkpoint, **options).state)
+
     def _delete_table(self, request: pb.TableRequest) -> pb.Empty:
         limits.check_int("The number of shards", len(request.shard_ids), 0, limits.SHARDS)
         self.engine.delete_table(request.table, request.shard_ids)
@@ -100,11 +153,11 @@ class Service:
                 pb.StreamInfo(
                     id=stream.number,
                     worker=wire.worker_to_wire(stream.worker),
-                    live=[pb.Span(start=start, stop=stop) for start, stop in stream.live],
-                    long_term=[pb.Span(start=start, stop=stop) for start, stop in stream.long_term],
-                    open=stream.open,
+                    live=[pb.Span(start=start, stop=stop) for start, stop in live],
+                    long_term=[pb.Span(start=start, stop=stop) for start, stop in long_term],
+                    open=stream.connected,
                 )
-                for stream in list_streams(self.engine.table(request.table).state)
+                for stream, live, long_term in list_streams(self.engine.table(request.table).state)
             ]
         )
 
@@ -114,7 +167,7 @@ class Service:
     def _list_imports(self, request: pb.TableRequest) -> pb.Imports:
         state = self.engine.table(request.table).state
         with state.locks.mutex:
-            streams = list(map(stream_state, state.contents.streams.values()))
+            streams = list(map(stream_state, state.contents.streams.listed(state.contents.index.order)))
         return pb.Imports(streams=streams, plans=imports.load_or_forget(state).values())
 
     def _plan_import(self, request: pb.PlanImportRequest) -> pb.Empty:
@@ -134,11 +187,12 @@ class Exchanges:
         self._engine = engine
         self._method = method
         self._caller = caller
-        self._writing: tuple[EngineTable, StreamWriter] | None = None
+        self._writing: Any = None
         self._backup: Backup | None = None
         self._restore: Restore | None = None
         handlers: dict[str, Callable[[Any, Sequence[Bytes]], Reply]] = {
-            "Write": self._write,
+            "Append": partial(self._write, AppendCall),
+            "Write": partial(self._write, WriteCall),
             "Sample": self._sample,
             "Read": self._read,
             "SampleTransitions": self._sample_transitions,
@@ -155,43 +209,13 @@ class Exchanges:
 
     def close(self) -> None:
         if self._writing:
-            self._writing[1].disconnect()
+            self._writing.close()
         if copying := self._backup or self._restore:
             copying.close()
 
-    def _write(self, request: pb.WriteRequest, payload: Sequence[Bytes]) -> Reply:
-        reply = pb.WriteReply()
-        if request.HasField("open") != (self._writing is None):
-            raise InvalidRequest("A Write call's first request opens the stream, and no later one may.")
-        if self._writing is None:
-            self._writing = self._open(request.open)
-            reply.info.CopyFrom(describe(self._writing[0].state))
-            reply.missing = self._writing[1].missing
-        table, writer = self._writing
-        table.state.check_open()
-        allowance = request.allowance if request.HasField("allowance") else None
-        complete = not payload or writer.append(
-            request.start, payload, request.block_starts, self._caller, allowance
-        )
-        if request.close and complete:
-            writer.close_stream()
-        if request.sync or request.settle or request.close:
-            table.maintainer.sync()
-        if (request.settle or request.close) and complete:
-            table.maintainer.try_pass(settle=True)
-        stream = writer.stream
-        reply.stream, reply.accepted, reply.durable = stream.number, stream.next, writer.durable
-        reply.window = writer.queue_limit
-        return reply, ()
-
-    def _open(self, opening: pb.OpenStream) -> tuple[EngineTable, StreamWriter]:
-        table = self._engine.table(opening.table)
-        if opening.table_id not in (0, table.state.meta.id):
-            raise TableNotFound(
-                f"The table {quoted(opening.table)} was deleted, and its name is now another's."
-            )
-        worker = wire.worker_from_wire(opening.worker)
-        return table, table.open_writer(opening.token, worker, opening.position, opening.unlimited)
+    def _write(self, kind: type[AppendCall | WriteCall], request: Any, payload: Sequence[Bytes]) -> Reply:
+        self._writing = self._writing or kind(self._engine, self._caller, request)
+        return self._writing.exchange(request, payload), ()
 
     def _sample(self, request: pb.SampleRequest, payload: Sequence[Bytes]) -> Reply:
         table = self._engine.table(request.draw.table)
@@ -204,6 +228,7 @@ class Exchanges:
             request.within_episode,
             request.request_id,
             request.nested_keys,
+            request.added_fields,
         )
         reply, runs = _windows_reply(table, table.sampler.sample(wanted, self._caller))
         reply.prefetch = table.sampler.prefetch_allowance(wanted)
@@ -218,6 +243,7 @@ class Exchanges:
             request.keys,
             self._caller,
             nested_keys=request.nested_keys,
+            added_fields=request.added_fields,
         )
         return _windows_reply(table, served)
 
@@ -269,6 +295,10 @@ class Exchanges:
     def _next_of_backup(self, request: pb.TableRequest, payload: Sequence[Bytes]) -> Reply:
         if self._backup is None:
             state = self._engine.table(request.table).state
+            if state.meta.schema and state.meta.schema.defaults and wire.ADDED_FIELDS not in request.features:
+                raise InvalidRequest(
+                    f"The {state.label} has added fields, which this client cannot copy. Upgrade it."
+                )
             self._backup = Backup(state, self._engine.update_gate.gen_wlock())
         return self._backup.next_message()
 

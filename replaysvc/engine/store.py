@@ -27,15 +27,18 @@ from replaysvc.core.errors import (
 from replaysvc.core.schema import Schema, Spec
 from replaysvc.core.settings import CONVENTIONS, TableSettings
 from replaysvc.engine.engine_table import EngineTable
-from replaysvc.engine.maintenance.recovery import recover
+from replaysvc.engine.maintenance.recovery import recover, tidy
 from replaysvc.engine.resources import Resources
 from replaysvc.engine.table.state import logger
-from replaysvc.storage import format, log, meta, records
+from replaysvc.storage import small_file
 from replaysvc.storage.directory import TEMPORARY, Directory, remove_tree
+from replaysvc.storage.edit import Edit
 from replaysvc.storage.filesystem import FileSystem, storage_error
+from replaysvc.storage.found import Found
 from replaysvc.storage.lock import DirectoryLock, require_locks
 from replaysvc.storage.meta import TableMeta
-from replaysvc.storage.recovery_scan import RecoveryScan, scan_table
+from replaysvc.storage.new_folder import write_folder
+from replaysvc.storage.recovery_scan import scan_table
 
 DEFAULT_CACHE_SIZE = 256 << 20
 # Named by a random id, so that no name from a user ever becomes a path.
@@ -62,7 +65,7 @@ class Engine:
         self.path = os.path.abspath(path)
         self.resources = Resources(self.path, fs or FileSystem(), cache_size, reserve)
         self._tables: dict[str, EngineTable] = {}  # replaced whole, so lookups need no lock
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         self._closed = False
         self._deleted_ids: OrderedDict[int, None] = OrderedDict()  # of deleted tables, on any shard
         # Updates share it, and a backup takes it alone for a moment, so that it holds no half of one.
@@ -118,26 +121,27 @@ class Engine:
                     *(
                         state.label,
                         state.contents.steps,
-                        state.contents.chunks.count,
+                        state.contents.stored.chunks.lists.count,
                         time.monotonic() - began,
                     ),
                 )
 
-    def _scan(self, name: str) -> RecoveryScan:
+    def _scan(self, name: str) -> Found:
         try:
             return scan_table(Directory(f"{self.path}/{name}", self.resources.open_files))
         except StorageError as error:
             raise StorageError(f"{self.path}/{name}/{error}") from None
 
-    def _start(self, found: RecoveryScan) -> EngineTable:
+    def _start(self, found: Found) -> EngineTable:
         table = EngineTable(recover(found, self.resources))
+        tidy(table.state, found)
         table.start()
         self._publish(self._tables | {table.state.meta.name: table})
         return table
 
     def _publish(self, tables: dict[str, EngineTable]) -> None:
         self._tables = tables
-        self.resources.chunks = tuple(table.state.contents.chunks for table in tables.values())
+        self.resources.heads = tuple(table.state.contents.stored.head for table in tables.values())
 
     def _check_open(self) -> None:
         if self._closed:
@@ -151,7 +155,17 @@ class Engine:
         self._check_open()
         if (table := self._tables.get(name)) is None:
             raise TableNotFound(f"There is no table {quoted(name)}. {suggestion(name, self._tables)}")
+        if table.state.ended is not None:  # it is being replaced or deleted
+            with self._lock:
+                if self._tables.get(name) is table:
+                    self._check_open()
+                    self._reopen(table)
+            return self.table(name)
         return table
+
+    def _reopen(self, table: EngineTable) -> None:
+        """Start a table that has ended anew, from its folder."""
+        self._start(self._scan(os.path.basename(table.state.directory.path)))
 
     def create_table(
         self, name: str, settings: TableSettings, fields: Mapping[str, Spec] | None, model_id: int = 0
@@ -190,8 +204,7 @@ class Engine:
         described = TableMeta(secrets.randbits(64), name, settings, schema)
         draft = self.make_draft()
         try:
-            draft.write_whole(log.NAME, [records.header(format.LOG)])
-            meta.write(draft, described)
+            write_folder(draft, described, Edit())
             table = self._start_draft(draft, described)
         except Exception:
             self._remove_draft(draft.path)
@@ -248,7 +261,7 @@ class Engine:
             self._check_table_limit()
             return
         state = table.state
-        if state.contents.streams or state.contents.index.next_arrival:
+        if len(state.contents.streams) or state.contents.index.next_arrival:
             raise SettingsError(
                 f"The {state.label} exists and has been written to, so it cannot be restored."
             )
@@ -279,6 +292,66 @@ class Engine:
                 settings, shards = replaced.state.meta.settings, replaced.state.counters.shards
                 table.configure(settings.to_plain(), shards, only_raise=True)
         logger.info("%s: restored with %d steps", table.state.label, table.state.contents.steps)
+
+    def restore_checkpoint(self, name: str, checkpoint: str) -> EngineTable:
+        """One new manifest takes the table back. It then starts as it would after a crash."""
+        with self._lock:
+            table = self.table(name)
+            state, reason = table.state, Unavailable(f"The {table.state.label} is being restored.")
+            with self.update_gate.gen_wlock(), table.maintainer.paused():
+                snapshot = table.checkpoints.load(checkpoint)
+                table.maintainer.committer.sync()
+                with state.locks.mutex:
+                    state.manifest.replace(table.checkpoints.restored(snapshot))
+                    state.end(reason)
+            table.abandon(reason)
+            self._reopen(table)
+            logger.info("%s: restored to checkpoint %s", state.label, quoted(checkpoint))
+            return self._tables[name]
+
+    def fork(
+        self, source: str, name: str, checkpoint: str | None, *, replace_unused: bool, dry_run: bool
+    ) -> EngineTable:
+        """Return the new table, or in a dry run the source."""
+        limits.check_name("table name", name)
+        with self._lock:
+            table, existing = self.table(source), self._tables.get(name)
+            if checkpoint is not None:
+                table.checkpoints.find(checkpoint)
+            if existing is None:
+                self._check_table_limit()
+            elif not replace_unused or existing.state.meta.origin != (
+                table.state.meta.id,
+                existing.state.contents.index.next_arrival,
+            ):
+                raise SettingsError(
+                    f"The table {quoted(name)} exists, so no fork can have that name. Delete it first."
+                )
+            if dry_run:
+                return table
+            draft = self.make_draft()
+            try:
+                described = self._link_files(table, checkpoint, draft, name)
+                if existing:
+                    self.delete_table(name)
+                forked = self._start_draft(draft, described)
+            except Exception:
+                self._remove_draft(draft.path)
+                raise
+        logger.info("%s: forked from %s", forked.state.label, table.state.label)
+        return forked
+
+    def _link_files(
+        self, table: EngineTable, checkpoint: str | None, draft: Directory, name: str
+    ) -> TableMeta:
+        source = table.state.directory
+        with table.checkpoints.snapshot(checkpoint, self.update_gate.gen_wlock()) as snapshot:
+            for file in [*snapshot.files(), *{small_file.IMPORTS}.intersection(source.names())]:
+                with contextlib.suppress(FileNotFoundError):  # the fork's start reports it as damage
+                    source.link(file, draft)
+        described = table.checkpoints.forked(snapshot, name)
+        write_folder(draft, described, snapshot)
+        return described
 
     def _retire(self, table: EngineTable, reason: ReplayError, check: Callable[[], None]) -> None:
         """Give its folder a draft's name, and end it. If the disk refuses, the table lives on."""

@@ -8,7 +8,7 @@ import numpy as np
 from replaysvc.core.policies import Reservoir
 from replaysvc.core.schema import Array
 from replaysvc.core.shares import count_possible, side_shares
-from replaysvc.sampling.selectors.protocol import Mass, Rows, Unserved, WindowSelector
+from replaysvc.sampling.selectors.protocol import Mass, Rows, WindowSelector
 from replaysvc.sampling.windows import WindowSet
 
 _ROUNDS_BEFORE_LISTING = 8
@@ -16,7 +16,7 @@ _ROUNDS_BEFORE_LISTING = 8
 
 @dataclass
 class Drawn:
-    slots: Array
+    ends: Array  # each window's last step, as a step key
     sources: Array  # side * components + component, where side 0 is the FIFO and 1 the reservoir
     probability: Array
 
@@ -56,19 +56,17 @@ class Sources:
         sources: Array = (running / running[-1]).searchsorted(rng.random(rows), side="right")
         return sources
 
-    def draw(self, sources: Array, rng: np.random.Generator, unserved: Unserved | None = None) -> Drawn:
+    def draw(self, sources: Array, rng: np.random.Generator, stride: int = 0) -> Drawn:
         uniforms, (sides, components) = rng.random(len(sources)), np.divmod(sources, self.components)
         if not sides.any():  # as in the usual table, which has no reservoir
-            slots, probability = self._selector(0).pick(
-                Rows(components, uniforms, self._shares_of(0), unserved)
-            )
-            return Drawn(slots, sources, probability)
-        slots, probability = np.empty(len(sources), np.int64), np.empty(len(sources))
+            ends, probability = self._selector(0).pick(Rows(components, uniforms, self._shares_of(0), stride))
+            return Drawn(ends, sources, probability)
+        ends, probability = np.empty(len(sources), np.int64), np.empty(len(sources))
         for side in set(sides.tolist()):
             own = sides == side
             rows = Rows(components[own], uniforms[own], self._shares_of(side))
-            slots[own], probability[own] = self._selector(side).pick(rows)
-        return Drawn(slots, sources, probability)
+            ends[own], probability[own] = self._selector(side).pick(rows)
+        return Drawn(ends, sources, probability)
 
     def _selector(self, side: int) -> WindowSelector:
         windows = self.sides[side]
@@ -78,11 +76,11 @@ class Sources:
     def _shares_of(self, side: int) -> list[float]:
         return self.shares[side * self.components : (side + 1) * self.components]
 
-    def _probability(self, slots: Array, long_term: Array) -> Array:
-        probability = np.zeros(len(slots))
+    def _probability(self, ends: Array, long_term: Array) -> Array:
+        probability = np.zeros(len(ends))
         for side in set(long_term.tolist()):
             own = long_term == side
-            probability[own] = self._selector(side).probability(slots[own], self._shares_of(side))
+            probability[own] = self._selector(side).probability(ends[own], self._shares_of(side))
         return probability
 
     def masses(self) -> list[Mass]:
@@ -110,34 +108,36 @@ class Sources:
         if rows > self.count:
             return None
         # Dropping repeats from a series of draws is the same as drawing from what is left.
-        slots, sources = np.empty(0, np.int64), np.empty(0, np.intp)
+        ends, sources = np.empty(0, np.int64), np.empty(0, np.intp)
         chosen = self.choose(rows * _ROUNDS_BEFORE_LISTING, rng)
         for some in chosen.reshape(_ROUNDS_BEFORE_LISTING, rows):
             more = self.draw(some, rng)
-            slots, sources = _first_of_each(np.append(slots, more.slots), np.append(sources, some), rows)
-            if len(slots) == rows:
+            ends, sources = _first_of_each(np.append(ends, more.ends), np.append(sources, some), rows)
+            if len(ends) == rows:
                 break
         else:
             rest, rest_sources = self._all_in_drawn_order(rng)
-            slots, sources = _first_of_each(np.append(slots, rest), np.append(sources, rest_sources), rows)
-            if len(slots) < rows:
+            ends, sources = _first_of_each(np.append(ends, rest), np.append(sources, rest_sources), rows)
+            if len(ends) < rows:
                 return None
-        return Drawn(slots, sources, self._probability(slots, sources >= self.components))
+        return Drawn(ends, sources, self._probability(ends, sources >= self.components))
 
     def _all_in_drawn_order(self, rng: np.random.Generator) -> tuple[Array, Array]:
         """Every window that has a chance, ordered by an exponential race."""
         listed = {
-            n: side.valid.all_slots() for n, side in enumerate(self.sides) if side and self._side_shares[n]
+            n: side.valid.at(np.arange(side.valid.count))
+            for n, side in enumerate(self.sides)
+            if side and self._side_shares[n]
         }
-        slots = np.concatenate(list(listed.values()))
+        ends = np.concatenate(list(listed.values()))
         sides = np.repeat(list(listed), [len(some) for some in listed.values()])
-        times, chances = rng.exponential(size=len(slots)), self._probability(slots, sides == 1)
+        times, chances = rng.exponential(size=len(ends)), self._probability(ends, sides == 1)
         with np.errstate(divide="ignore", over="ignore"):
             order = np.lexsort((times, times / chances))
         order = order[chances[order] > 0]
-        return slots[order], sides[order] * self.components
+        return ends[order], sides[order] * self.components
 
 
-def _first_of_each(slots: Array, sources: Array, limit: int) -> tuple[Array, Array]:
-    firsts = np.sort(np.unique(slots, return_index=True)[1])[:limit]
-    return slots[firsts], sources[firsts]
+def _first_of_each(ends: Array, sources: Array, limit: int) -> tuple[Array, Array]:
+    firsts = np.sort(np.unique(ends, return_index=True)[1])[:limit]
+    return ends[firsts], sources[firsts]

@@ -1,208 +1,190 @@
-"""A few bytes for every step that a table holds, in flat arrays with no object per step.
+"""Which steps a table holds, as ranges. Its size follows streams and episodes, and not steps.
 
-It works like virtual memory. A page is 64 aligned positions of one stream, an extent is a
-table of 64 aligned pages, and the extents are kept sorted by stream and position. So lookups
-are vectorised, a short stream costs one page, and walking the index gives an order that
-depends on the contents alone, which is what makes a seed repeatable.
-
-Page 0 and extent 0 stand for everything absent, and stay empty. The table's lock guards it all.
+Each stream has a slot, which is its place in these arrays. Slot 0 stands for any stream that is absent,
+and stays empty. The table's lock guards it all.
 """
 
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
+from replaysvc.core.ranges import grown, owners, spread
 from replaysvc.core.schema import Array
-
-PAGE_BITS = 6
-PAGE = 1 << PAGE_BITS
-PAGE_NUMBERS = (1 << 32) - 1  # the low half of a page's key; its stream is the high half
-
-# A step's flags. The first two are stored with it, and the others say who keeps it.
-FIRST, LAST = 1, 2
-IN_FIFO, IN_RESERVOIR, AWAITING_OFFER = 4, 8, 16
-HELD = IN_FIFO | IN_RESERVOIR | AWAITING_OFFER
+from replaysvc.sampling.lists import KEY_BITS, KEY_MASK, Lists
+from replaysvc.sampling.pages import Pages
 
 
-def grown(array: Array, rows: int) -> Array:
-    """`array`, or a longer copy padded with zeros."""
-    if len(array) >= rows:
-        return array
-    longer = np.zeros((rows, *array.shape[1:]), array.dtype)
-    longer[: len(array)] = array
-    return longer
+def step_keys(slots: Array, positions: Array) -> Array:
+    """One number that names a step, for as long as the lock is held."""
+    keys: Array = slots.astype(np.int64, copy=False) << KEY_BITS | positions
+    return keys
+
+
+def split_keys(keys: Array) -> tuple[Array, Array]:
+    return keys >> KEY_BITS, keys & KEY_MASK
+
+
+class Spans(NamedTuple):
+    """Pieces of some ranges, in their order."""
+
+    which: Array  # the range that each is a piece of
+    starts: Array
+    stops: Array
 
 
 class StepIndex:
-    def __init__(self) -> None:
-        self.flags: Array = np.zeros((1, PAGE), np.uint8)
-        self.arrivals: Array = np.zeros((1, PAGE), np.int64)  # how many steps the table took in before
-        self.priorities: Array | None = None
-        self.page_keys: Array = np.zeros(1, np.int64)
-        self.extent_pages: Array = np.zeros((1, PAGE), np.int32)
-        # Sorted, with a last entry that ends every search.
-        self._extent_keys: Array = np.array([np.iinfo(np.int64).max])
-        self.extent_order: Array = np.zeros(1, np.intp)
-        self._extent_of: dict[int, int] = {}
-        self._free_pages: list[int] = []
-        self._free_extents: list[int] = []
-        self._pages_used = 1
-        self._extents_used = 1
+    """The FIFO holds each stream's steps from `first` to `next`, less its `gaps`.
+
+    `marks` has 2p for a step at position p that begins an episode, and 2p + 1 for one that ends it. So
+    there is a boundary before position (mark + 1) // 2.
+
+    A change notes the time by `clock` in its streams' slots. Each set of windows catches up from those
+    when it is next used, so writing costs the same however many sets there are.
+    """
+
+    def __init__(self, arrivals: Callable[[Array, Array], Array]) -> None:
+        self.arrivals = arrivals  # of stored steps, by slots and positions
+        self.numbers: Array = np.full(1, -1)
+        self.first: Array = np.zeros(1, np.int64)
+        self.next: Array = np.zeros(1, np.int64)
+        self.gaps = Lists(("start", "stop"))
+        self.marks = Lists(("mark",))
+        self.splices = Lists(("start", "stop"))  # that the reservoir holds whole
+        self.pages: Pages | None = None  # only if some selector needs a value for each step
+        self.clock = 0
+        self.changed_at: Array = np.zeros(1, np.int64)  # it has grown, or lost its oldest steps
+        self.reset_at: Array = np.zeros(1, np.int64)  # it has changed in any other way
+        self.splices_changed_at: Array = np.zeros(1, np.int64)
         self.next_arrival = 0
         self.oldest_arrival = 0  # no step in the FIFO arrived before it
-        self.watchers: list[set[int]] = []  # each collects the keys of the pages that change
+        self.count = 0  # of streams
+        self._order: Array = np.zeros(1, np.int32)  # the slots in use, by stream number
+        self._sorted_numbers: Array = np.zeros(1, np.int64)
+        self._free: Array = np.empty(0, np.int64)
 
-    def reserve(self, pages: int) -> None:
-        self.flags, self.arrivals = grown(self.flags, pages), grown(self.arrivals, pages)
-        self.page_keys = grown(self.page_keys, pages)
-        if self.priorities is not None:
-            self.priorities = grown(self.priorities, pages)
+    # Streams
 
-    def keep_priorities(self, of_present_steps: float) -> Array:
-        if self.priorities is None:
-            self.priorities = np.zeros(self.flags.shape, np.float32)
-            self.priorities[: self._pages_used] = of_present_steps
-        return self.priorities
+    @property
+    def order(self) -> Array:
+        """Walking the slots in this order depends on the contents alone, which makes a seed repeatable."""
+        return self._order[: self.count]
 
-    # One stream at a time
-
-    def _page(self, key: int) -> int:
-        page: int = self.extent_pages.item(self._extent_of.get(key >> PAGE_BITS, 0), key & PAGE - 1)
-        return page
-
-    def slot(self, stream: int, position: int) -> int:
-        """Where a step is in the flattened arrays. Slots below PAGE mean that it is absent."""
-        return self._page(stream << 32 | position >> PAGE_BITS) << PAGE_BITS | position & PAGE - 1
-
-    def arrival(self, stream: int, position: int) -> int:
-        arrival: int = self.arrivals.item(self.slot(stream, position))
-        return arrival
-
-    def _spans(self, stream: int, start: int, stop: int) -> Iterator[tuple[int, int, int]]:
-        """(page key, first offset, last offset + 1) for each page of a range."""
-        while start < stop:
-            low = start & PAGE - 1
-            high = min(PAGE, low + stop - start)
-            yield stream << 32 | start >> PAGE_BITS, low, high
-            start += high - low
-
-    def put(self, stream: int, start: int, arrivals: Array, flags: Array, priority: float) -> None:
-        if len(flags) > PAGE and not (start | len(flags)) % PAGE:  # whole pages, as at recovery
-            first = stream << 32 | start >> PAGE_BITS
-            keys = range(first, first + len(flags) // PAGE)
-            pages = np.array([self._page(key) or self._add_page(key) for key in keys])
-            self.flags[pages], self.arrivals[pages] = flags.reshape(-1, PAGE), arrivals.reshape(-1, PAGE)
-            if self.priorities is not None:
-                self.priorities[pages] = priority
-            for watcher in self.watchers:
-                watcher.update(keys)
-            return
-        done = 0
-        for key, low, high in self._spans(stream, start, start + len(flags)):
-            page = self._page(key) or self._add_page(key)
-            self.flags[page, low:high] = flags[done : done + high - low]
-            self.arrivals[page, low:high] = arrivals[done : done + high - low]
-            if self.priorities is not None:
-                self.priorities[page, low:high] = priority
-            done += high - low
-            self._changed(key)
-
-    def change(self, stream: int, start: int, stop: int, *, add: int = 0, remove: int = 0) -> None:
-        """Change who keeps the steps of a range. A step that nobody keeps is gone for good."""
-        for key, low, high in self._spans(stream, start, stop):
-            if page := self._page(key):
-                flags = self.flags[page, low:high]
-                if add:
-                    flags[flags >= IN_FIFO] |= add
-                flags &= 0xFF ^ remove
-                self._changed(key)
-                if max(self.flags[page].tobytes()) < IN_FIFO:
-                    self._remove_page(key, page)
-
-    def count_held(self, stream: int, start: int, stop: int) -> int:
-        spans = self._spans(stream, start, stop)
-        return sum(int(np.count_nonzero(self.flags[self._page(k), lo:hi] & HELD)) for k, lo, hi in spans)
-
-    def fill_priorities(self, stream: int, start: int, stop: int, priority: float) -> None:
-        assert self.priorities is not None
-        for key, low, high in self._spans(stream, start, stop):
-            self.priorities[self._page(key), low:high] = priority
-            self._changed(key)
-
-    def _changed(self, key: int) -> None:
-        for watcher in self.watchers:
-            watcher.add(key)
-
-    def _add_page(self, key: int) -> int:
-        extent = self._extent_of.get(key >> PAGE_BITS) or self._add_extent(key >> PAGE_BITS)
-        if self._free_pages:
-            page = self._free_pages.pop()
-        else:
-            page, self._pages_used = self._pages_used, self._pages_used + 1
-            if page == len(self.flags):
-                self.reserve(page + page // 4 + 16)
-        self.page_keys[page] = key
-        self.extent_pages[extent, key & PAGE - 1] = page
-        return page
-
-    def _add_extent(self, key: int) -> int:
-        if self._free_extents:
-            extent = self._free_extents.pop()
-        else:
-            extent, self._extents_used = self._extents_used, self._extents_used + 1
-            if extent == len(self.extent_pages):
-                self.extent_pages = grown(self.extent_pages, 2 * extent)
-        self._extent_of[key] = extent
-        at = self._extent_keys.searchsorted(key)
-        self._extent_keys = np.concatenate((self._extent_keys[:at], [key], self._extent_keys[at:]))
-        self.extent_order = np.concatenate((self.extent_order[:at], [extent], self.extent_order[at:]))
-        return extent
-
-    def _remove_page(self, key: int, page: int) -> None:
-        extent = self._extent_of[key >> PAGE_BITS]
-        self.flags[page] = 0
-        self.extent_pages[extent, key & PAGE - 1] = 0
-        self._free_pages.append(page)
-        if not self.extent_pages[extent].any():
-            del self._extent_of[key >> PAGE_BITS]
-            self._free_extents.append(extent)
-            at = self._extent_keys.searchsorted(key >> PAGE_BITS)
-            self._extent_keys = np.delete(self._extent_keys, at)
-            self.extent_order = np.delete(self.extent_order, at)
-
-    # Many steps at once
-
-    def extents(self, page_keys: Array) -> Array:
-        keys = page_keys >> PAGE_BITS
-        at = self._extent_keys.searchsorted(keys)
-        found: Array = self.extent_order[at] * (self._extent_keys[at] == keys)
-        return found
-
-    def pages(self, page_keys: Array) -> Array:
-        pages: Array = self.extent_pages[self.extents(page_keys), page_keys & PAGE - 1]
-        return pages
-
-    def slots(self, streams: Array, positions: Array) -> Array:
-        pages = self.pages(streams << 32 | positions >> PAGE_BITS).astype(np.int64)
-        slots: Array = pages << PAGE_BITS | positions & PAGE - 1
+    def slots(self, numbers: Array) -> Array:
+        at = self._sorted_numbers[: self.count].searchsorted(numbers)
+        slots: Array = self._order.take(at).astype(np.int64)
+        slots *= self.numbers.take(slots) == numbers
         return slots
 
-    def locate(self, slots: Array) -> tuple[Array, Array]:
-        """The streams and positions of slots."""
-        keys = self.page_keys[slots >> PAGE_BITS]
-        return keys >> 32, (keys & PAGE_NUMBERS) << PAGE_BITS | slots & PAGE - 1
+    def add_streams(self, numbers: Array, positions: Array) -> Array:
+        """`numbers` rise, and follow those that it has. Return their slots."""
+        reused, self._free = self._free[: len(numbers)], self._free[len(numbers) :]
+        size = 1 + self.count + len(numbers) + len(self._free)
+        slots = np.concatenate((reused, np.arange(size - len(numbers) + len(reused), size)))
+        for name in ("numbers", "first", "next", "changed_at", "reset_at", "splices_changed_at"):
+            setattr(self, name, grown(getattr(self, name), size))
+        for lists in (self.gaps, self.marks, self.splices):
+            lists.reserve(len(self.first))
+        self.numbers[slots], self.first[slots], self.next[slots] = numbers, positions, positions
+        start, self.count = self.count, self.count + len(numbers)
+        self._order = grown(self._order, self.count + 1)
+        self._sorted_numbers = grown(self._sorted_numbers, self.count)
+        self._order[start : self.count], self._sorted_numbers[start : self.count] = slots, numbers
+        self.touch(slots, self.changed_at)
+        return slots
 
-    def all_pages(self) -> Array:
-        """In order of stream and position."""
-        pages = self.extent_pages[self.extent_order].reshape(-1)
-        return pages[pages > 0]
+    def forget(self, slots: Array) -> None:
+        self.numbers[slots], self.first[slots], self.next[slots] = -1, 0, 0
+        for lists in (self.gaps, self.marks, self.splices):
+            lists.clear(slots)
+        kept = self.order[self.numbers[self.order] >= 0]
+        self.count = len(kept)
+        self._order[: self.count], self._sorted_numbers[: self.count] = kept, self.numbers[kept]
+        self._free = np.concatenate((self._free, slots))
+        self.touch(slots, self.changed_at, self.reset_at, self.splices_changed_at)
 
-    def set_priorities(self, slots: Array, values: Any) -> None:
-        assert self.priorities is not None
-        # NumPy does not promise which of two writes to one place wins, so keep only the last.
-        unique, last = np.unique(slots[::-1], return_index=True)
-        self.priorities.put(unique, np.broadcast_to(values, slots.shape)[::-1][last])
-        keys = set(self.page_keys[unique >> PAGE_BITS].tolist())
-        for watcher in self.watchers:
-            watcher |= keys
+    def touch(self, slots: Array, *stamps: Array) -> None:
+        self.clock += 1
+        for stamp in stamps:
+            stamp[slots] = self.clock
+
+    def note_change(self, slots: Array, starts: Array, stops: Array) -> None:
+        """Tell the selectors that weigh each step that these have entered or left a side."""
+        if self.pages is not None:
+            self.pages.note_change(self.numbers[slots], starts, stops)
+
+    # The FIFO
+
+    def fifo_spans(self, slots: Array, starts: Array | int, stops: Array | int = KEY_MASK) -> Spans:
+        """The unbroken pieces of some ranges that the FIFO holds."""
+        lows, highs = np.maximum(self.first.take(slots), starts), np.minimum(self.next.take(slots), stops)
+        which = np.arange(len(slots))
+        if self.gaps.count:
+            gaps = self.gaps.overlapping(slots, lows, highs)
+            which, lows, highs = _cut(lows, highs, gaps.which, gaps.starts, gaps.stops)
+        held = lows < highs
+        return Spans(which[held], lows[held], highs[held])
+
+    def count_in_fifo(self, slots: Array, starts: Array | int, stops: Array | int) -> int:
+        spans = self.fifo_spans(slots, starts, stops)
+        return int((spans.stops - spans.starts).sum())
+
+    def move_first(self, slots: Array, positions: Array) -> None:
+        """To these positions, or past the gaps that they lie in."""
+        if self.gaps.count:
+            rest = self.fifo_spans(slots, positions)
+            positions = self.next[slots]
+            np.minimum.at(positions, rest.which, rest.starts)
+            self.gaps.drop_before(slots, self.gaps.find("stop", slots, positions, "right"))
+        self.note_change(slots, self.first[slots], positions)
+        self.first[slots] = positions
+        self.touch(slots, self.changed_at)
+
+    def add_gaps(self, slots: Array, starts: Array, stops: Array) -> None:
+        """The ranges lie between `first` and `next`, and in no gap yet."""
+        self.gaps.insert(slots, start=starts, stop=stops)
+        self.note_change(slots, starts, stops)
+        self.touch(own := np.unique(slots), self.reset_at)
+        self.move_first(own, self.first[own])
+
+    # Episodes
+
+    def marks_in(self, slots: Array, lows: Array, highs: Array) -> tuple[Array, Array]:
+        """The marks from `lows` up to `highs`: the range that each lies in, and where it is in the lists."""
+        firsts = self.marks.find("mark", slots, lows)
+        counts = np.maximum(self.marks.find("mark", slots, highs) - firsts, 0)
+        return owners(counts), spread(firsts, counts)
+
+    def episode_around(self, slots: Array, positions: Array) -> tuple[Array, Array]:
+        """The last boundary up to each position, or -1; and the first after it, or one beyond every step."""
+        marks = self.marks
+        at = marks.find("mark", slots, 2 * positions, "right")
+        before = np.where(at > marks.low.take(slots), marks.get("mark", at - 1) + 1 >> 1, -1)
+        return before, np.where(at < marks.high.take(slots), marks.get("mark", at) + 1 >> 1, KEY_MASK)
+
+    def episodes(self, slots: Array, starts: Array, stops: Array) -> Spans:
+        """Ranges, cut at every boundary within them."""
+        which, at = self.marks_in(slots, 2 * starts + 1, 2 * stops - 1)
+        boundaries = self.marks.get("mark", at) + 1 >> 1
+        which, lows, highs = _cut(starts, stops, which, boundaries, boundaries)
+        held = lows < highs  # one episode's end and the next one's beginning are the same boundary
+        return Spans(which[held], lows[held], highs[held])
+
+    def longest(self, *, episode: bool) -> int:
+        """The most steps of one stream, or of one episode, that the FIFO holds."""
+        if not episode:
+            return int((self.next - self.first).max())
+        spans = self.fifo_spans(self.order, 0)
+        spans = self.episodes(self.order[spans.which], spans.starts, spans.stops)
+        return int((spans.stops - spans.starts).max(initial=0))
+
+
+def _cut(starts: Array, stops: Array, which: Array, hole_starts: Array, hole_stops: Array) -> Spans:
+    """Ranges without the holes in them, which are in order. Some of the pieces may be empty."""
+    if not len(which):
+        return Spans(np.arange(len(starts)), starts, stops)
+    pieces = owners(np.bincount(which, minlength=len(starts)) + 1)
+    lows, highs = starts.take(pieces), stops.take(pieces)
+    before = np.arange(len(which)) + which  # the piece that ends at each hole
+    highs[before], lows[before + 1] = hole_starts, hole_stops
+    return Spans(pieces, lows, highs)

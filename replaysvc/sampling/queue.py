@@ -1,113 +1,93 @@
 """Windows served in order: the online queue, and the walk that it shares with `Fifo`."""
 
-import heapq
-from bisect import bisect_left
-from collections.abc import Iterable, Iterator
-from functools import partial
-from typing import NamedTuple
-
 import numpy as np
 
-from replaysvc.sampling.index import StepIndex
+from replaysvc.core.ranges import changes, groups, grown
+from replaysvc.core.schema import Array
+from replaysvc.sampling.index import StepIndex, split_keys, step_keys
 from replaysvc.sampling.valid import ValidWindows
 
 # A window stays fresh until the table has taken in this many more steps, or 64 batches' worth.
 BACKLOG_STEPS = 1 << 16
-_SEARCH_STEPS = 1024
+
+_NONE = np.empty(0, np.int64)
 
 
-def next_valid(valid: ValidWindows, stream: int, start: int, stop: int) -> int:
-    """The first start from `start` on whose window is valid, or else the first that is unfinished."""
-    index, length = valid.index, valid.shape.length
-    while start + length <= stop:
-        if valid.mask.item(index.slot(stream, start + length - 1)):
-            break
-        ends = np.arange(start + length - 1, min(stop, start + length + _SEARCH_STEPS))
-        found = valid.mask.take(index.slots(np.full(len(ends), stream), ends))
-        start += int(found.argmax()) if found.any() else len(ends)
-    return start
-
-
-class Cursor(NamedTuple):
-    stream: int
-    start: int
-    stop: int
-    not_before: int = 0  # none of its windows was finished before this arrival
-
-
-def earliest_finished(
-    valid: ValidWindows, cursors: Iterator[Cursor], stride: int, limit: int
-) -> list[tuple[int, int]]:
-    """Up to `limit` windows as (stream, start), walking each cursor by `stride`.
-
-    `cursors` come in order of `not_before`, and only as many are looked at as could matter.
-    """
-    index, length = valid.index, valid.shape.length
-    heap: list[tuple[int, int, int, int]] = []
-
-    def offer(stream: int, cursor: int, stop: int) -> None:
-        start = next_valid(valid, stream, cursor, stop)
-        if start + length <= stop:
-            heapq.heappush(heap, (index.arrival(stream, start + length - 1), stream, start, stop))
-
-    taken: list[tuple[int, int]] = []
-    upcoming = next(cursors, None)
-    while len(taken) < limit:
-        if upcoming and (not heap or upcoming.not_before <= heap[0][0]):
-            offer(upcoming.stream, upcoming.start, upcoming.stop)
-            upcoming = next(cursors, None)
-        elif heap:
-            _, stream, start, stop = heapq.heappop(heap)
-            taken.append((stream, start))
-            offer(stream, start + stride, stop)
-        else:
-            break
-    return taken
+def earliest_finished(valid: ValidWindows, slots: Array, cursors: Array, stride: int, limit: int) -> Array:
+    """The ends of up to `limit` windows, as step keys, walking each stream from its cursor by `stride`."""
+    best, arrivals = _NONE, _NONE
+    starts, depth = cursors + valid.shape.length - 1, -(-limit // max(1, len(slots)))
+    while len(slots) and limit:
+        which, ends = valid.walk(slots, starts, stride, depth)
+        found = valid.index.arrivals(slots[which], ends)
+        arrivals = np.concatenate((arrivals, found))
+        order = arrivals.argsort(kind="stable")[:limit]
+        best, arrivals = np.concatenate((best, step_keys(slots[which], ends)))[order], arrivals[order]
+        # Only a stream whose last window so far is among the best can have a further one that is.
+        firsts, counts = groups(changes(which))
+        last = (firsts + counts - 1)[counts == depth]
+        if len(best) == limit:
+            last = last[found[last] < arrivals[-1]]
+        slots, starts, depth = slots[which[last]], ends[last] + stride, 2 * depth
+    return best
 
 
 class OnlineQueue:
-    """One cursor for each stream that has unserved steps. It is not saved, so a restart empties it."""
+    """A cursor for each stream that has unserved steps. It is not saved, so a restart empties it."""
 
     def __init__(self, index: StepIndex) -> None:
         self._index = index
-        self._fresh: dict[int, tuple[int, int]] = {}  # stream: (cursor, stop)
+        self._fresh: Array = np.zeros(1, bool)  # by slot
+        self._cursors: Array = np.zeros(1, np.int64)
+
+    def _unserved(self) -> tuple[Array, Array]:
+        slots = self._fresh.nonzero()[0]
+        return slots, np.maximum(self._cursors[slots], self._index.first[slots])
 
     @property
     def steps(self) -> int:
-        return sum(stop - cursor for cursor, stop in self._fresh.values())
+        slots, cursors = self._unserved()
+        return int((self._index.next[slots] - cursors).sum())
 
-    def note_steps(self, stream: int, start: int, stop: int) -> None:
-        self._fresh[stream] = self._fresh.get(stream, (start, stop))[0], stop
+    def note_steps(self, slots: Array, starts: Array) -> None:
+        size = len(self._index.first)
+        self._fresh, self._cursors = grown(self._fresh, size), grown(self._cursors, size)
+        new = ~self._fresh[slots]
+        self._fresh[slots], self._cursors[slots[new]] = True, starts[new]
 
-    def note_eviction(self, stream: int, first: int) -> None:
-        if stream in self._fresh and self._fresh[stream][0] < first:
-            self._advance(stream, first)
+    def forget(self, slots: Array) -> None:
+        self._fresh[slots[slots < len(self._fresh)]] = False
 
-    def _advance(self, stream: int, cursor: int) -> None:
-        stop = self._fresh[stream][1]
-        if cursor < stop:
-            self._fresh[stream] = cursor, stop
-        else:
-            del self._fresh[stream]
+    def _advance(self, slots: Array, cursors: Array) -> None:
+        self._cursors[slots], self._fresh[slots] = cursors, cursors < self._index.next[slots]
 
-    def peek(self, valid: ValidWindows, limit: int) -> list[tuple[int, int]]:
-        """The next fresh windows, as (stream, start). What has gone stale is dropped."""
-        length = valid.shape.length
-        stale_before = self._index.next_arrival - max(BACKLOG_STEPS, 64 * length * limit)
-        cursors = []
-        for stream, (cursor, stop) in list(self._fresh.items()):
-            if stop - cursor < length:
-                if self._index.arrival(stream, stop - 1) < stale_before:
-                    del self._fresh[stream]
-                continue
-            if self._index.arrival(stream, cursor + length - 1) < stale_before:
-                ends = range(cursor + length - 1, stop, length)
-                cursor += length * bisect_left(ends, stale_before, key=partial(self._index.arrival, stream))
-            cursor = next_valid(valid, stream, cursor, stop)
-            self._advance(stream, cursor)
-            cursors.append(Cursor(stream, cursor, stop))
-        return earliest_finished(valid, iter(cursors), length, limit)
+    def peek(self, valid: ValidWindows, limit: int) -> Array:
+        """The ends of the next fresh windows, as step keys. What has gone stale is dropped."""
+        index, length = self._index, valid.shape.length
+        self._advance(*self._unserved())
+        slots, cursors = self._unserved()
+        stale_before = index.next_arrival - max(BACKLOG_STEPS, 64 * length * limit)
+        if stale_before > index.oldest_arrival:
+            cursors = self._past_stale(slots, cursors, length, stale_before)
+        cursors = valid.next_starts(slots, cursors)
+        self._advance(slots, cursors)
+        ready = cursors + length <= index.next[slots]
+        return earliest_finished(valid, slots[ready], cursors[ready], length, limit)
 
-    def take(self, taken: Iterable[tuple[int, int]], length: int) -> None:
-        for stream, start in taken:
-            self._advance(stream, start + length)
+    def _past_stale(self, slots: Array, cursors: Array, length: int, stale_before: int) -> Array:
+        """Skip each window that ended before that arrival, and a short tail that did."""
+        arrivals, stops = self._index.arrivals, self._index.next[slots]
+        windows = (stops - cursors) // length
+        stale = arrivals(slots, np.minimum(cursors + length, stops) - 1) < stale_before
+        low, high = stale.astype(np.int64), windows * stale  # the first fresh window is between them
+        while len(some := (low < high).nonzero()[0]):
+            middle = (low[some] + high[some]) // 2
+            older = arrivals(slots[some], cursors[some] + (middle + 1) * length - 1) < stale_before
+            low[some[older]], high[some[~older]] = middle[older] + 1, middle[~older]
+        past: Array = np.minimum(cursors + low * length, stops)
+        return past
+
+    def take(self, ends: Array) -> None:
+        slots, positions = split_keys(np.sort(ends))
+        firsts, counts = groups(changes(slots))
+        self._advance(slots[firsts], positions[firsts + counts - 1] + 1)

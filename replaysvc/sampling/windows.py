@@ -5,17 +5,24 @@ from collections import OrderedDict
 import numpy as np
 
 from replaysvc.core.policies import Selector
+from replaysvc.core.ranges import spread
 from replaysvc.core.schema import Array
 from replaysvc.core.shape import Shape
-from replaysvc.sampling.index import PAGE, StepIndex, grown
+from replaysvc.sampling.index import StepIndex
+from replaysvc.sampling.pages import PAGE, PAGE_NUMBERS, Backlog, Pages, first_steps
 from replaysvc.sampling.selectors import make_selector
-from replaysvc.sampling.valid import PAGES_AT_ONCE, ValidWindows, with_neighbours
+from replaysvc.sampling.selectors.protocol import Change
+from replaysvc.sampling.valid import ValidWindows
 
-_SHAPES_KEPT = 8
+_PAGES_AT_ONCE = 2048  # bounds the memory of a walk through the pages
+# The sets that were used least recently are let go only beyond both of these.
+_SETS_ALWAYS_KEPT = 8
+_BYTES_KEPT = 256 << 20
+_SET_OVERHEAD = 32 << 10
 
 
 class WindowSet:
-    """The first use of a shape walks the whole index.
+    """A selector that weighs windows has all pages walked once, when its shape is first used.
 
     Afterwards `refresh` revisits only the pages that changed, and those whose windows reach back into them.
     """
@@ -24,27 +31,49 @@ class WindowSet:
         self._index = index
         self.valid = ValidWindows(index, shape)
         self.selector = make_selector(selector, self.valid)
-        self.changed: set[int] = set()
-        self._rework(index.page_keys[index.all_pages()])
+        self.backlog: Backlog | None = None
+        self._reach = -(-self.valid.reach // PAGE)  # in pages
+        self.valid.refresh()
+        if index.pages is not None and not selector.weighs_alike and not selector.consumes:
+            self.backlog = Backlog()
+            self._rework(index.pages, index.pages.keys[index.pages.in_order()])
+
+    @property
+    def nbytes(self) -> int:
+        weights = self._index.pages.count * PAGE * 8 if self._index.pages and self.backlog else 0
+        return _SET_OVERHEAD + self.valid.nbytes + weights
 
     def refresh(self) -> None:
-        if self.changed:
-            keys = np.array(sorted(self.changed))
-            self.changed.clear()
-            self._rework(with_neighbours(keys, 0, self.valid.reach))
+        self.valid.refresh()
+        if (backlog := self.backlog) and backlog.keys and self._index.pages:
+            keys = np.unique(np.concatenate(backlog.keys))
+            backlog.keys, backlog.size = [], 0
+            self._rework(self._index.pages, _with_neighbours(keys, 0, self._reach))
 
-    def _rework(self, keys: Array) -> None:
-        index, valid = self._index, self.valid
-        valid.mask = grown(valid.mask, len(index.flags))
-        extents = index.extents(keys)
-        pages = index.extent_pages[extents, keys & PAGE - 1]
-        keys, pages = keys[pages > 0], pages[pages > 0]
-        stride = max(PAGES_AT_ONCE, valid.reach)
+    def _rework(self, pages: Pages, keys: Array) -> None:
+        extents = pages.extents(keys)
+        own = pages.extent_pages[extents, keys & PAGE - 1]
+        keys, own = keys[own > 0], own[own > 0]
+        stride = max(_PAGES_AT_ONCE, self._reach)
         for first in range(0, len(keys), stride):
-            self.selector.update(valid.recompute(keys[first : first + stride], pages[first : first + stride]))
-        extents = np.unique(extents)
-        valid.counts.resum(extents)
-        self.selector.resum(extents)
+            some = keys[first : first + stride]
+            context = _with_neighbours(some, self._reach, 0)
+            mask = self._mask(some)
+            self.selector.update(
+                Change(own[first : first + stride], mask, pages.pages(context), context.searchsorted(some))
+            )
+        self.selector.resum(np.unique(extents))
+
+    def _mask(self, keys: Array) -> Array:
+        """For each page, a row that is True where a valid window ends."""
+        numbers, starts = first_steps(keys)
+        which, lows, highs = self.valid.ends(self._index.slots(numbers), starts, starts + PAGE)
+        origins = which * PAGE - starts[which]
+        edges = np.zeros(len(keys) * PAGE + 1, bool)
+        edges[origins + lows] = True
+        edges[origins + highs] ^= True
+        mask: Array = np.logical_xor.accumulate(edges[:-1])
+        return mask.reshape(-1, PAGE)
 
 
 class WindowSets:
@@ -54,12 +83,13 @@ class WindowSets:
         self._index = index
         self._selector = selector
         self._sets: OrderedDict[Shape, WindowSet] = OrderedDict()
-        index.watchers = []
+        self._watch()
 
     def get(self, shape: Shape) -> WindowSet:
         if (windows := self._sets.get(shape)) is None:
-            if len(self._sets) == _SHAPES_KEPT:
-                self._sets.popitem(last=False)
+            size = sum(kept.nbytes for kept in self._sets.values())
+            while len(self._sets) >= _SETS_ALWAYS_KEPT and size > _BYTES_KEPT:
+                size -= self._sets.popitem(last=False)[1].nbytes
             windows = self._sets[shape] = WindowSet(self._index, shape, self._selector)
             self._watch()
         self._sets.move_to_end(shape)
@@ -68,15 +98,26 @@ class WindowSets:
 
     def ready_shape(self) -> Shape | None:
         """The shape in most recent use that is cheap to bring up to date."""
-        recent = reversed(self._sets.items())
-        return next((s for s, w in recent if not s.splice and len(w.changed) <= PAGES_AT_ONCE), None)
+        recent = ((s, w.backlog) for s, w in reversed(self._sets.items()) if not s.splice)
+        return next((s for s, backlog in recent if not backlog or backlog.size <= 16 * _PAGES_AT_ONCE), None)
 
     def drop_neglected(self) -> None:
         """Forget a set once building it anew is cheaper than catching up, which bounds its backlog."""
-        limit = len(self._index.flags) + 1024
-        if any(len(changed) > limit for changed in self._index.watchers):
-            self._sets = OrderedDict((s, w) for s, w in self._sets.items() if len(w.changed) <= limit)
-            self._watch()
+        if (pages := self._index.pages) is not None:
+            limit = pages.count + 16 * _PAGES_AT_ONCE
+            if any(backlog.size > limit for backlog in pages.backlogs):
+                kept = ((s, w) for s, w in self._sets.items() if not w.backlog or w.backlog.size <= limit)
+                self._sets = OrderedDict(kept)
+                self._watch()
 
     def _watch(self) -> None:
-        self._index.watchers = [windows.changed for windows in self._sets.values()]
+        if self._index.pages is not None:
+            self._index.pages.backlogs = [w.backlog for w in self._sets.values() if w.backlog]
+
+
+def _with_neighbours(keys: Array, before: int, after: int) -> Array:
+    """Sorted page keys, together with their neighbours in the same stream, each once."""
+    low = np.maximum(keys - before, keys & ~PAGE_NUMBERS)
+    high = keys + (after + 1)
+    np.maximum(low[1:], high[:-1], out=low[1:])
+    return spread(low, high - low)

@@ -70,7 +70,7 @@ class Handlers:
                     request = wire.from_frames(
                         kind, frame, frames, limits.PAYLOAD_BYTES, limits.PAYLOAD_PARTS
                     )
-                    stream_is_open = method == "Write" and not request[0].close
+                    stream_is_open = method in ("Append", "Write") and not request[0].close
                     yield from wire.to_frames(*self._timed(method, exchanges.exchange, *request))
                     del frame, request  # so that an idle call holds no payload
         finally:

@@ -1,1 +1,1 @@
-"""Bytes on disk: chunk files, patches and the log. No gRPC and no sampling."""
+"""Bytes on disk: segments, patches, the manifest and the log. No gRPC and no sampling."""

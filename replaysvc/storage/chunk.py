@@ -1,134 +1,196 @@
-"""A chunk through its life: growing in memory, sealed in a file, and perhaps patched."""
+"""A sealed chunk's bytes: a header of offsets and checksums, and then its parts, column after column.
 
-import contextlib
-import errno
-import threading
+So one column of a window is one read. The header has the running CRC at the edge of every part, so that
+read is checked by one CRC call, however many parts it spans. The manifest has the CRC of the header.
+"""
+
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
-from operator import attrgetter
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
-from replaysvc import codec
-from replaysvc.codec import Run
-from replaysvc.core.schema import Array, Column
-from replaysvc.storage.block import Block
-from replaysvc.storage.chunk_file import ChunkFile
-from replaysvc.storage.directory import ChunkName
+import numpy as np
+import zstandard
+
+from replaysvc.codec import BadPart, Run, many, zstd
+from replaysvc.codec.checksum import crc32
+from replaysvc.core import limits
+from replaysvc.core.ranges import groups, owners, spread
+from replaysvc.core.schema import Array
+from replaysvc.storage.arrays import require
+from replaysvc.storage.blocks import Blocks, as_objects
+from replaysvc.storage.filesystem import File
 from replaysvc.storage.format import Damage
-from replaysvc.storage.patch import Patch
 
-Wanted = tuple[int, int, int, list[Run]]  # a column, its row bytes, a window's steps of it, and its runs
-_START = attrgetter("start")
-_TRIM_ABOVE_BYTES = 4096
-# Errors that speak of the file. Others, such as too many open files, speak of the process.
-LOST_FILE = (errno.ENOENT, errno.EIO, errno.EISDIR, errno.EBADMSG)
+# A chunk's row in the manifest and in the index.
+CHUNK = np.dtype(
+    [
+        ("stream", "<u4"),
+        ("start", "<i8"),
+        ("steps", "<u4"),
+        ("segment", "<u4"),
+        ("offset", "<i8"),
+        ("size", "<i8"),
+        ("header_size", "<u4"),
+        ("checksum", "<u4"),  # of the header
+        ("first_arrival", "<i8"),
+        ("last_arrival", "<i8"),
+        ("even", "?"),  # its arrivals are evenly spaced, and so are not stored
+    ]
+)
+NO_CHUNKS = np.empty(0, CHUNK)
+
+_new_run = partial(tuple.__new__, Run)  # half the cost of Run(...)
 
 
-class OpenBlocks:
-    """The blocks of a chunk that is not sealed. Immutable: growing makes a new one."""
+def stops_of(chunks: Array) -> Array:
+    stops: Array = chunks["start"] + chunks["steps"]
+    return stops
 
-    __slots__ = ("blocks", "size")
 
-    def __init__(self, blocks: tuple[Block, ...], size: int | None = None) -> None:
-        self.blocks = blocks
-        self.size = sum(block.size for block in blocks) if size is None else size
+def check_rows(chunks: Array) -> Array:
+    require(
+        (chunks["start"] >= 0) & (chunks["start"] <= limits.STREAM_STEPS - chunks["steps"].astype(int)),
+        "a start",
+    )
+    require((chunks["steps"] > 0) & (chunks["steps"] <= 2 * limits.CHUNK_STEPS), "a chunk's length")
+    require((chunks["offset"] >= 0) & (chunks["size"] >= chunks["header_size"]), "a chunk's place")
+    require((chunks["offset"] < 1 << 48) & (chunks["size"] < 1 << 48), "a chunk's size")
+    require(
+        (chunks["first_arrival"] >= 0) & (chunks["first_arrival"] <= chunks["last_arrival"]), "an arrival"
+    )
+    require(chunks["last_arrival"] < 1 << 62, "an arrival")
+    return chunks
+
+
+def estimate_arrivals(chunks: Array, positions: Array) -> Array:
+    """Of one step in each chunk. It is exact where the chunk's arrivals are even."""
+    spacing = (chunks["last_arrival"] - chunks["first_arrival"]) // np.maximum(chunks["steps"] - 1, 1)
+    arrivals: Array = chunks["first_arrival"] + (positions - chunks["start"]) * spacing
+    return arrivals
+
+
+class Built(NamedTuple):
+    """Chunks that are ready to be written. Their offsets count from the first."""
+
+    rows: Array
+    data: memoryview
+
+    def some(self, slab: slice) -> "Built":
+        rows = self.rows[slab].copy()
+        data = self.data[rows["offset"][0] : rows["offset"][-1] + rows["size"][-1]]
+        rows["offset"] -= rows["offset"][0]
+        return Built(rows, data)
+
+
+def build(blocks: Blocks, begins: Array) -> Built:
+    """`begins` is True for each block that starts a chunk."""
+    firsts, counts = groups(begins)
+    width, chunk = blocks.parts.shape[1], owners(counts)
+    rows = np.zeros(len(firsts), CHUNK)
+    rows["stream"], rows["start"] = blocks.streams[firsts], blocks.starts[firsts]
+    rows["steps"] = blocks.stops[firsts + counts - 1] - blocks.starts[firsts]
+
+    # Each chunk's pieces: its header, its parts and its arrivals.
+    lengths = counts * width + 2
+    heads = lengths.cumsum() - lengths
+    pieces = np.full(int(lengths.sum()), b"", object)
+    within = np.arange(len(chunk)) - firsts[chunk]
+    pieces[(heads[chunk] + 1 + within)[:, None] + counts[chunk, None] * np.arange(width)] = blocks.parts
+    _pack_arrivals(blocks.arrivals, rows, pieces, heads + lengths - 1)
+    listed, checksum = pieces.tolist(), 0
+    checksums = [checksum := crc32(piece, checksum) for piece in listed]
+    ends = many.sizes_of(listed).cumsum()
+
+    sizes = 3 + counts + 2 * lengths  # of the headers, in words
+    origins = sizes.cumsum() - sizes
+    words = np.zeros(int(sizes.sum()), "<u4")
+    words[origins], words[origins + 1] = counts, width
+    words[spread(origins + 3, counts)] = blocks.stops - rows["start"][chunk]
+    words[spread(origins + 3 + counts, lengths)] = ends - ends[heads].repeat(lengths)
+    words[spread(origins + 3 + counts + lengths, lengths)] = checksums
+    headers = many.split(words.tobytes(), 4 * sizes)
+    pieces[heads] = as_objects(headers)
+    rows["header_size"], rows["checksum"] = 4 * sizes, list(map(crc32, headers))
+    rows["size"] = 4 * sizes + ends[heads + lengths - 1] - ends[heads]
+    rows["offset"] = rows["size"].cumsum() - rows["size"]
+    return Built(rows, memoryview(b"".join(pieces.tolist())))
+
+
+def _pack_arrivals(arrivals: Array, rows: Array, pieces: Array, places: Array) -> None:
+    steps = rows["steps"].astype(np.int64)
+    firsts, gaps = steps.cumsum() - steps, np.diff(arrivals, prepend=0)
+    rows["first_arrival"], rows["last_arrival"] = arrivals[firsts], arrivals[firsts + steps - 1]
+    gaps[firsts] = gaps[firsts + (steps > 1)]
+    rows["even"] = np.minimum.reduceat(gaps, firsts) == np.maximum.reduceat(gaps, firsts)
+    for number in (~rows["even"]).nonzero()[0].tolist():
+        own = gaps[firsts[number] + 1 : firsts[number] + steps[number]].astype("<i8")
+        # By byte planes, most of which are zero.
+        pieces[places[number]] = zstd.compress(own.view(np.uint8).reshape(-1, 8).T.tobytes(), 1)
+
+
+class SealedChunk:
+    """A chunk whose header has been read. That is done for every window, so it is kept cheap."""
+
+    __slots__ = ("_checksums", "_edges", "_file", "_name", "_offsets", "_origin", "_row", "_start", "columns")
+
+    def __init__(self, file: File, name: str, row: tuple[Any, ...]) -> None:
+        """`row` is its CHUNK, as a tuple."""
+        _, self._start, steps, _, offset, _, size, checksum, _, _, _ = self._row = row
+        self._file, self._name, self._origin = file, name, offset + size
+        header = file.read(offset, size)
+        if crc32(header) != checksum or len(header) != size or size < 8 or size % 4:
+            raise Damage(name, f"has a damaged chunk header at byte {offset}")
+        words = memoryview(header).cast("I")
+        blocks, self.columns = words[0], words[1]
+        pieces = blocks * self.columns + 2
+        if size != 4 * (3 + blocks + 2 * pieces) or words[2 + blocks] != steps:
+            raise Damage(name, f"has a malformed chunk header at byte {offset}")
+        self._edges: Sequence[int] = words[2 : 3 + blocks]
+        self._offsets: Sequence[int] = words[3 + blocks : 3 + blocks + pieces]
+        self._checksums: Sequence[int] = words[3 + blocks + pieces :]
+
+    def _locate(self, column: int, start: int, stop: int) -> tuple[int, int, int]:
+        """The first part that holds some of [start, stop), the one after the last, and the rows to skip."""
+        edges = self._edges
+        start -= self._start
+        block, base = bisect_right(edges, start) - 1, column * (len(edges) - 1)
+        return base + block, base + bisect_left(edges, stop - self._start, block), start - edges[block]
+
+    def _read(self, first: int, last: int) -> bytes:
+        offset, size = self._origin + self._offsets[first], self._offsets[last] - self._offsets[first]
+        data = self._file.read(offset, size)
+        if len(data) != size:
+            raise Damage(self._name, "is cut short")
+        if crc32(data, self._checksums[first]) != self._checksums[last]:
+            raise Damage(self._name, f"fails its checksum between bytes {offset} and {offset + size}")
+        return data
 
     def read(self, column: int, start: int, stop: int) -> Run:
-        blocks = self.blocks
-        first = bisect_right(blocks, start, key=_START) - 1
-        parts = [block.parts[column] for block in blocks[first : bisect_left(blocks, stop, key=_START)]]
-        return Run(b"".join(parts), start - blocks[first].start, stop - start)
-
-
-class Footprint(NamedTuple):
-    """A chunk's bytes."""
-
-    on_disk: int = 0
-    in_memory: int = 0
-    in_patch: int = 0  # among those on disk
-
-
-class ChunkDamage(Damage):
-    """Damage, with the chunk in which it was found."""
-
-    def __init__(self, chunk: "Chunk", cause: Damage | OSError) -> None:
-        if isinstance(cause, Damage):
-            Exception.__init__(self, str(cause))
-        else:
-            super().__init__(chunk.name.file("chunk"), f"or its patch cannot be read: {cause.strerror}")
-        self.chunk = chunk
-
-
-class Chunk:
-    """Consecutive steps of one stream.
-
-    `version` is replaced whole, under the table's mutex, so a reader needs no lock. `lock`
-    orders those who change the chunk's files, and is taken before any lock of the table.
-    """
-
-    __slots__ = ("counted", "dropped", "growing", "lock", "name", "start", "stop", "version")
-
-    def __init__(self, name: ChunkName, stop: int, body: ChunkFile | OpenBlocks) -> None:
-        self.name = name
-        self.start = name.start
-        self.stop = stop
-        self.version: tuple[ChunkFile | OpenBlocks, Patch | None] = body, None
-        self.growing = False
-        self.dropped = False
-        self.counted = Footprint()  # what its table's totals include for it
-        self.lock = threading.Lock()
-
-    @property
-    def body(self) -> ChunkFile | OpenBlocks:
-        return self.version[0]
-
-    @body.setter
-    def body(self, body: ChunkFile | OpenBlocks) -> None:
-        self.version = body, self.version[1]
-
-    @property
-    def patch(self) -> Patch | None:
-        return self.version[1]
-
-    def file_names(self) -> list[str]:
-        return [held.name for held in self.version if isinstance(held, ChunkFile | Patch)]
-
-    def read(self, wanted: Sequence[Wanted], origin: int, start: int, stop: int) -> None:
-        """Append the runs of [start, stop), for a window that begins at `origin`.
-
-        All columns come from one version, so an update is seen whole or not at all.
-        """
-        body, patch = self.version
-        try:
-            index = patch.index() if patch else None
-            for column, row_bytes, steps, runs in wanted:
-                end = stop if stop < origin + steps else origin + steps
-                if end <= start:
-                    continue
-                if patch is None or index is None:
-                    found: Sequence[Run] = (body.read(column, start, end),)
-                else:
-                    cover = patch.overlay(index, column, start, end)
-                    found = [run or body.read(column, low, high) for low, high, run in cover]
-                for run in found:
-                    # A few rows of a large block are smaller decoded than the block is packed.
-                    if len(run.data) > 2 * run.take * row_bytes + _TRIM_ABOVE_BYTES:
-                        run = Run(codec.encode_plain(codec.decode([run], row_bytes)), 0, run.take)
-                    runs.append(run)
-        except (Damage, OSError) as error:
-            raise self.as_damage(error) from None
-
-    def rows(self, column: Column, start: int, stop: int) -> Array:
-        """Decoded, as a uint8 array of shape (steps, row bytes)."""
-        runs: list[Run] = []
-        self.read([(column.index, column.row_bytes, stop - start, runs)], start, start, stop)
-        return codec.decode(runs, column.row_bytes)
+        """The parts that hold [start, stop)."""
+        first, last, skip = self._locate(column, start, stop)
+        return _new_run((self._read(first, last), skip, stop - start))
 
     def will_read(self, column: int, start: int, stop: int) -> None:
-        if isinstance(body := self.body, ChunkFile):
-            with contextlib.suppress(OSError):  # the read itself will report it
-                body.will_read(column, start, stop)
+        first, last, _ = self._locate(column, start, stop)
+        self._file.will_read(self._origin + self._offsets[first], self._offsets[last] - self._offsets[first])
 
-    def as_damage(self, error: Damage | OSError) -> Exception:
-        """The exception to raise for a failed read of this chunk's files."""
-        return ChunkDamage(self, error) if isinstance(error, Damage) or error.errno in LOST_FILE else error
+    def arrivals(self) -> Array:
+        row, steps = np.array([self._row], CHUNK), self._edges[-1]
+        if row["even"][0]:
+            return estimate_arrivals(row, self._start + np.arange(steps))
+        packed = self._read(len(self._offsets) - 2, len(self._offsets) - 1)
+        try:
+            planes = np.frombuffer(zstd.decompress(packed, 8 * (steps - 1)), np.uint8).reshape(8, -1)
+        except (BadPart, zstandard.ZstdError):
+            raise Damage(self._name, "has malformed arrivals") from None
+        return np.concatenate((row["first_arrival"], planes.T.copy().view("<i8").reshape(-1))).cumsum()
+
+    def blocks(self) -> Blocks:
+        """Read and check all of it."""
+        count = (len(self._edges) - 1) * self.columns
+        parts = many.split(self._read(0, count), np.diff(np.array(self._offsets[: count + 1], np.int64)))
+        edges = self._start + np.array(self._edges, np.int64)
+        return Blocks.of_stream(
+            self._row[0], edges, as_objects(parts).reshape(self.columns, -1).T, self.arrivals()
+        )

@@ -2,12 +2,10 @@
 
 import contextlib
 import errno
-import re
 import threading
 import weakref
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
 
 from replaysvc.codec import Bytes
 from replaysvc.storage.filesystem import File, FileSystem
@@ -15,28 +13,12 @@ from replaysvc.storage.format import Damage
 
 DAMAGED = "damaged"
 TEMPORARY = ".tmp"
-_NAME = re.compile(r"(\d{8,10})-([0-9a-f]{6})-(\d{12})-(\d{1,9})\.(chunk|patch)", re.ASCII)
-
-
-class ChunkName(NamedTuple):
-    stream: int
-    tag: int
-    start: int
-    generation: int  # rises each time a patch is compacted into the chunk
-
-    def file(self, suffix: str) -> str:
-        return f"{self.stream:08d}-{self.tag:06x}-{self.start:012d}-{self.generation}.{suffix}"
-
-    @classmethod
-    def parse(cls, name: str) -> "ChunkName | None":
-        match = _NAME.fullmatch(name)
-        return match and cls(int(match[1]), int(match[2], 16), int(match[3]), int(match[4]))
 
 
 class OpenFiles:
     """The files that a store keeps open. The least recently used go first."""
 
-    def __init__(self, fs: FileSystem, limit: int = 256) -> None:
+    def __init__(self, fs: FileSystem, limit: int = 1024) -> None:
         self.fs = fs
         self._limit = limit
         self._files: OrderedDict[tuple[str, str, bool], File] = OrderedDict()
@@ -88,7 +70,6 @@ class Directory:
         self._open_files = open_files
         self._read_only = read_only
         self._to_quarantine: dict[str, bool] = {}  # by name: whether to copy the file, and not move it
-        self._leftovers: list[str] = []
         self._quarantine_lock = threading.Lock()  # no lock of the table is taken under it
 
     def names(self) -> list[str]:
@@ -101,10 +82,13 @@ class Directory:
         """For reading a file that is not worth keeping open."""
         return self.fs.open(f"{self.path}/{name}")
 
+    def size(self, name: str) -> int:
+        return self.fs.size(f"{self.path}/{name}")
+
     def check_size(self, name: str, at_least: int) -> None:
         """Writes and syncs succeed on an open file that was deleted or cut, so look it up by name."""
         try:
-            if self.fs.size(f"{self.path}/{name}") < at_least:
+            if self.size(name) < at_least:
                 raise Damage(name, "is cut short")
         except FileNotFoundError:
             raise Damage(name, "is missing") from None
@@ -128,6 +112,11 @@ class Directory:
     def rename(self, source: str, target: str) -> None:
         self.fs.rename(f"{self.path}/{source}", f"{self.path}/{target}")
         self._open_files.forget(self.path, source)
+        self._open_files.forget(self.path, target)
+
+    def link(self, name: str, other: "Directory") -> None:
+        """Give another folder the same file, under the same name."""
+        self.fs.link(f"{self.path}/{name}", f"{other.path}/{name}")
 
     def remove(self, name: str) -> None:
         with contextlib.suppress(FileNotFoundError):
@@ -141,21 +130,9 @@ class Directory:
         """Note files that belong in the folder of damaged files. It touches no disk."""
         self._to_quarantine.update(dict.fromkeys(names, keep_original))
 
-    def note_leftovers(self, names: Iterable[str]) -> None:
-        """Note files that a crash left half made or half deleted. It touches no disk."""
-        self._leftovers += names
-
     def apply_quarantine(self) -> None:
-        """Delete the leftovers, and move or copy the marked files. What fails waits for the next call."""
+        """Move or copy the marked files. What fails waits for the next call."""
         with self._quarantine_lock:
-            if self._leftovers:
-                # A kill may have come between a chunk's rename and its sync. The old generation must
-                # outlast that.
-                self.sync()
-                for name in self._leftovers:
-                    self.remove(name)
-                self.sync()
-                self._leftovers = []
             for name, keep_original in list(self._to_quarantine.items()):
                 self._quarantine(name, keep_original)
                 del self._to_quarantine[name]

@@ -1,92 +1,106 @@
 """What the log's records say. A snapshot is made of the same records, so one reader serves both."""
 
 import json
+import math
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from replaysvc import codec
+from replaysvc.codec import BadPart, many
 from replaysvc.core import limits
 from replaysvc.core.schema import Array
-from replaysvc.storage import format, log, records
-from replaysvc.storage.block import MARK, Block
-from replaysvc.storage.directory import ChunkName, Directory
+from replaysvc.storage import arrays, format, names, records
+from replaysvc.storage.arrays import MALFORMED, require
+from replaysvc.storage.blocks import MARK, Blocks, as_objects
+from replaysvc.storage.directory import Directory
+from replaysvc.storage.edit import check_counters
 from replaysvc.storage.format import Damage
 from replaysvc.storage.meta import TableMeta
 from replaysvc.storage.records import Entry
+from replaysvc.storage.stream_rows import STREAM, StreamRows
 
-_META, _STATE, _STREAMS, _FILES, _STEPS, _PRIORITIES, _PRIORITY_PAGES = (bytes([k]) for k in b"MCSFBPG")
-# Stream, tag, the chunk's start, the block's start and stop, columns, first priority, limiter credit.
-_BLOCK = struct.Struct("<IIQQQIfd")
-_PAGE_STEPS = 64
-
-
-class StreamRecord(NamedTuple):
-    number: int
-    key: str  # hex
-    worker: int | str
-    first: int  # steps before it have left the FIFO
-    next: int
-    closed: bool
+_META, _COUNTERS, _STREAMS, _STEPS, _PRIORITIES = (bytes([kind]) for kind in b"MCSAP")
+ERA = struct.Struct("<I")  # leads each label in the log
+# The size of the payload's arrays, the steps' first priority, and the limiter's credit for them.
+_STEPS_LABEL = struct.Struct("<Ifd")
 
 
 class NewSteps(NamedTuple):
-    stream: int
-    start: int
-    stop: int
-    priority: float
+    blocks: Blocks
+    marks: Array
+    priority: float = math.nan  # NaN if other records give it
+    credit: float = 0.0
 
 
 class Priorities(NamedTuple):
+    """For each step of some ranges. Where a step is named twice, the later value counts."""
+
     streams: Array
-    positions: Array
+    starts: Array
+    stops: Array
     values: Array
-
-
-class PriorityPages(NamedTuple):
-    keys: Array
-    values: Array
-
-
-def _json(kind: bytes, value: object) -> Entry:
-    return Entry(kind, [json.dumps(value, separators=(",", ":")).encode()])
 
 
 def meta_entry(meta: TableMeta) -> Entry:
     return Entry(_META, [meta.to_bytes()])
 
 
-def state_entry(state: dict[str, Any]) -> Entry:
-    return _json(_STATE, state)
+def counters_entry(counters: dict[str, Any]) -> Entry:
+    return Entry(_COUNTERS, [json.dumps(counters, separators=(",", ":")).encode()])
 
 
-def streams_entry(streams: Sequence[StreamRecord]) -> Entry:
-    return _json(_STREAMS, streams)
+def streams_entry(streams: StreamRows) -> Entry:
+    return Entry(_STREAMS, [arrays.pack(streams.workers, [streams.rows])])
 
 
-def files_entry(added: Sequence[str] = (), removed: Sequence[str] = ()) -> Entry:
-    """A file is added once it is durable and removed before it is deleted, so a missing one is noticed."""
-    return _json(_FILES, [added, removed])
+def steps_entry(new: NewSteps, sizes: Array) -> Entry:
+    """`sizes` are those of its blocks' parts."""
+    blocks = new.blocks
+    gaps = blocks.arrivals.astype("<i8")
+    gaps[1:] -= blocks.arrivals[:-1]
+    listed = [blocks.streams.astype("<u4"), blocks.starts.astype("<i8"), sizes.astype("<u4"), gaps, new.marks]
+    packed = arrays.pack(None, listed)
+    label = _STEPS + _STEPS_LABEL.pack(len(packed), new.priority, new.credit)
+    return Entry(label, [packed, b"".join(blocks.parts.reshape(-1).tolist())])
 
 
-def block_entry(chunk: ChunkName, block: Block, priority: float, credit: float) -> Entry:
-    where = chunk.stream, chunk.tag, chunk.start, block.start, block.stop
-    return Entry(
-        _STEPS + _BLOCK.pack(*where, len(block.parts), priority, credit), [block.marks, *block.parts]
+def _parse_steps(label: bytes, payload: bytes) -> NewSteps:
+    size, priority, credit = _STEPS_LABEL.unpack(label)
+    _, (streams, starts, sizes, gaps, marks) = arrays.unpack(
+        payload[:size], ["<u4", "<i8", "<u4", "<i8", MARK]
+    )
+    require(len(streams) == len(starts) > 0 and len(sizes) and sizes.sum() == len(payload) - size, "a size")
+    parts = many.split(payload[size:], sizes.astype(np.int64))
+    rows = many.headers_of(parts)["rows"].astype(np.int64).reshape(len(streams), -1)
+    require((rows == rows[:, :1]) & (rows > 0) & (rows[:, 0].sum() == len(gaps)), "a block's length")
+    require((starts >= 0) & (starts <= limits.STREAM_STEPS - rows[:, 0]), "a block's place")
+    arrivals = gaps.cumsum()
+    require((arrivals >= 0) & (arrivals < 1 << 62) & math.isfinite(credit), "an arrival")
+    require((marks["mark"] >= 0) & (marks["mark"] < 2 * limits.STREAM_STEPS), "a mark")
+    table = as_objects(parts).reshape(len(streams), -1)
+    return NewSteps(
+        Blocks(streams.astype(np.int64), starts, starts + rows[:, 0], table, arrivals),
+        marks,
+        priority,
+        credit,
     )
 
 
 def priorities_entry(update: Priorities) -> Entry:
-    typed = update.streams.astype("<u4"), update.positions.astype("<i8"), update.values.astype("<f4")
-    return Entry(_PRIORITIES, [array.tobytes() for array in typed])
+    counts = (update.stops - update.starts).astype("<u4")
+    listed = [update.streams.astype("<u4"), update.starts.astype("<i8"), counts, update.values.astype("<f4")]
+    return Entry(_PRIORITIES, [arrays.pack(None, listed)])
 
 
-def priority_pages_entry(pages: PriorityPages) -> Entry:
-    label = _PRIORITY_PAGES + len(pages.keys).to_bytes(4, "little")
-    return Entry(label, [pages.keys.astype("<i8").tobytes(), pages.values.reshape(-1).view(np.uint8).data])
+def parse_priorities(payload: bytes) -> Priorities:
+    _, (streams, starts, counts, values) = arrays.unpack(payload, ["<u4", "<i8", "<u4", "<f4"])
+    require(len(streams) == len(starts) == len(counts) and counts.sum() == len(values), "a count")
+    require((starts >= 0) & (starts <= limits.STREAM_STEPS) & (streams < 1 << 31), "a step")
+    require(values >= 0, "a priority")
+    return Priorities(streams.astype(np.int64), starts, starts + counts, values)
 
 
 @dataclass
@@ -94,108 +108,76 @@ class Replayed:
     """The sum of a log's records."""
 
     meta: TableMeta | None = None
-    state: dict[str, Any] = field(default_factory=dict)
-    streams: dict[int, StreamRecord] = field(default_factory=dict)
-    files: set[str] = field(default_factory=set)  # that must exist
-    ever_sealed: set[ChunkName] = field(default_factory=set)  # as generation 0
-    blocks: dict[ChunkName, list[Block]] = field(default_factory=dict)
-    priorities: list[NewSteps | Priorities | PriorityPages] = field(default_factory=list)
-    credit: float = 0.0  # that the limiter earned after `state` was written
-    steps_after_state: list[NewSteps] = field(default_factory=list)
-    ends_with_state: bool = False
+    counters: dict[str, Any] = field(default_factory=dict)
+    streams: list[StreamRows] = field(default_factory=list)
+    changes: list[NewSteps | Priorities] = field(default_factory=list)
+    steps_after_counters: list[NewSteps] = field(default_factory=list)
+    changes_counted: int = 0  # those that came before `counters`
+    has_priorities: bool = False
+    ends_with_counters: bool = False
+    era: int = 0
     damage: Damage | None = None
+
+    def steps(self) -> list[NewSteps]:
+        return [change for change in self.changes if isinstance(change, NewSteps)]
+
+    def set_counters(self, payload: bytes) -> None:
+        self.counters = check_counters(dict(json.loads(payload)))
+        self.steps_after_counters, self.changes_counted = [], len(self.changes)
 
     def apply(self, label: bytes, payload: bytes) -> None:
         kind = label[:1]
-        self.ends_with_state = kind == _STATE
+        self.ends_with_counters = kind == _COUNTERS
         if kind == _STEPS:
-            self._apply_block(label, payload)
+            self.changes.append(new := _parse_steps(label[1:], payload))
+            self.steps_after_counters.append(new)
         elif kind == _META:
-            self.meta = TableMeta.from_bytes(payload, log.NAME)
-        elif kind == _STATE:
-            self.state, self.credit, self.steps_after_state = _parse_state(payload), 0.0, []
+            self.meta = TableMeta.from_bytes(payload, names.LOG)
+        elif kind == _COUNTERS:
+            self.set_counters(payload)
         elif kind == _STREAMS:
-            self.streams.update({record.number: record for record in map(_parse_stream, json.loads(payload))})
-        elif kind == _FILES:
-            added, removed = json.loads(payload)
-            names = [ChunkName.parse(name) for name in added if name.endswith(".chunk")]
-            self.files.update(added)
-            self.files.difference_update(removed)
-            self.ever_sealed.update(name._replace(generation=0) for name in names if name)
+            workers, (rows,) = arrays.unpack(payload, [STREAM])
+            self.streams.append(StreamRows(rows, workers).checked())
         elif kind == _PRIORITIES:
-            count = len(payload) // 16
-            streams = np.frombuffer(payload, "<u4", count).astype(np.int64)
-            positions = np.frombuffer(payload, "<i8", count, 4 * count)
-            self.priorities.append(
-                Priorities(streams, positions, np.frombuffer(payload, "<f4", count, 12 * count))
-            )
-        elif kind == _PRIORITY_PAGES:
-            keys = np.frombuffer(payload, "<i8", int.from_bytes(label[1:], "little"))
-            values = np.frombuffer(payload, "<f4", offset=keys.nbytes).reshape(len(keys), _PAGE_STEPS)
-            self.priorities.append(PriorityPages(keys, values))
+            self.changes.append(parse_priorities(payload))
+            self.has_priorities = True
         else:
             raise ValueError(f"unknown kind {kind!r}")
 
-    def _apply_block(self, label: bytes, payload: bytes) -> None:
-        stream, tag, chunk_start, start, stop, columns, priority, credit = _BLOCK.unpack(label[1:])
-        at = marks_end = (stop - start) * MARK.itemsize
-        parts = []
-        for _ in range(columns):
-            size, rows, _ = codec.HEADER.unpack_from(payload, at)
-            if rows != stop - start or not rows:
-                raise ValueError("a part has another length than its block")
-            parts.append(payload[at : at + codec.HEADER.size + size])
-            at += codec.HEADER.size + size
-        if at != len(payload) or not parts:
-            raise ValueError("a block's parts do not fill it")
-        if stream >= 1 << 31 or tag >= 1 << 24 or not chunk_start <= start < stop <= limits.STREAM_STEPS:
-            raise ValueError("a block's place is out of range")
-        block = Block(start, stop, tuple(parts), payload[:marks_end])
-        self.blocks.setdefault(ChunkName(stream, tag, chunk_start, 0), []).append(block)
-        self.priorities.append(NewSteps(stream, start, stop, priority))
-        self.steps_after_state.append(NewSteps(stream, start, stop, priority))
-        self.credit += credit
+
+def replay(directory: Directory, era: int | None) -> Replayed:
+    """Read every record that is whole and of that era, or of any for None. Damage is noted and skipped."""
+    replayed = Replayed(era=era or 0)
+
+    def apply(label: bytes, payload: bytes) -> None:
+        if era in (None, *(own := ERA.unpack_from(label))):
+            (replayed.era,) = own
+            replayed.apply(label[ERA.size :], payload)
+
+    replayed.damage = read_records(directory, names.LOG, format.LOG, apply)
+    return replayed
 
 
-def _parse_state(payload: bytes) -> dict[str, Any]:
-    state = dict(json.loads(payload))
-    counters = [value for key, value in state.items() if key not in ("threshold", "flushed")]
-    counters += dict(state.get("flushed", ())).values()
-    if not all(isinstance(value, int | float) for value in counters):
-        raise ValueError("a counter is not a number")
-    return state
-
-
-def _parse_stream(row: list[Any]) -> StreamRecord:
-    record = StreamRecord(*row)
-    bytes.fromhex(record.key)
-    whole = all(isinstance(number, int) for number in (record.number, record.first, record.next))
-    if not (
-        whole and 0 <= record.number < 1 << 31 and 0 <= record.first <= record.next <= limits.STREAM_STEPS
-    ):
-        raise ValueError("a stream's numbers are out of range")
-    return record
-
-
-def replay(directory: Directory) -> Replayed:
-    """Read every record that is whole. Damage is noted and skipped."""
-    replayed = Replayed()
+def read_records(
+    directory: Directory, name: str, kind: bytes, apply: Callable[[bytes, bytes], object]
+) -> Damage | None:
+    """Call `apply(label, payload)` for each record of a file that is whole, and return any damage."""
+    found = None
     try:
-        file = directory.open_once(log.NAME)
+        file = directory.open_once(name)
     except FileNotFoundError:
-        replayed.damage = Damage(log.NAME, "is missing")
-        return replayed
+        return Damage(name, "is missing")
     try:
-        committed = records.read_header(file, format.LOG, log.NAME)
+        committed = records.read_header(file, kind, name)
     except Damage as damage:
-        replayed.damage, committed = damage, file.size()
+        found, committed = damage, file.size()
     for record in records.salvage(file, committed):
         try:
             if record is None:
-                raise Damage(log.NAME, "has a damaged or missing record")
-            replayed.apply(*record)
+                raise Damage(name, "has a damaged or missing record")
+            apply(*record)
         except Damage as damage:
-            replayed.damage = damage
-        except (ValueError, TypeError, AttributeError, LookupError, OverflowError, struct.error) as error:
-            replayed.damage = Damage(log.NAME, f"has a malformed record ({error})")
-    return replayed
+            found = damage
+        except (*MALFORMED, BadPart) as error:
+            found = Damage(name, f"has a malformed record ({error})")
+    return found

@@ -1,23 +1,24 @@
-"""A table's log: everything that is not yet in a sealed chunk, with group commit."""
+"""A table's write-ahead log: everything that the manifest lacks, with group commit."""
 
 import contextlib
 import errno
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from replaysvc.core.locks import TableLocks, requires
-from replaysvc.storage import format, records
+from replaysvc.storage import format, names, records
 from replaysvc.storage.directory import TEMPORARY, Directory
 from replaysvc.storage.filesystem import File
 from replaysvc.storage.format import Damage
+from replaysvc.storage.journal import ERA
 from replaysvc.storage.records import Entry
 
-NAME = "log"
+NAME = names.LOG
 
 
 class Log:
-    """One file that starts with a snapshot of the table, and is replaced whole when it grows.
+    """One file that starts with a snapshot of what the manifest lacks, and is replaced whole when it grows.
 
     Appends are numbered, and `synced` is the last that is durable. A log is `broken` before
     its first rewrite and after a failed fsync, when the kernel may have dropped its pages
@@ -26,7 +27,12 @@ class Log:
     `check`, `sync` and `rewrite` are called without the table's mutex.
     """
 
-    def __init__(self, directory: Directory, locks: TableLocks) -> None:
+    def __init__(
+        self, directory: Directory, locks: TableLocks, era: int, on_append: Callable[[], object]
+    ) -> None:
+        """Each record states the `era`, so that the manifest of a restored checkpoint disowns them all."""
+        self._era = ERA.pack(era)
+        self._on_append = on_append
         self._directory = directory
         self.locks = locks
         self._sync_lock = threading.Lock()  # taken before `mutex`
@@ -48,7 +54,8 @@ class Log:
     @requires("mutex")
     def append(self, entries: Sequence[Entry]) -> None:
         """Hand records to the kernel: all of them, or none."""
-        file = self._usable_file()
+        file, entries = self._usable_file(), self._in_era(entries)
+        self._on_append()
         try:
             self.size = records.append(file, self.size, entries)
         except OSError as error:
@@ -62,6 +69,9 @@ class Log:
         self.records_since_snapshot += len(entries)
         if self._during_rewrite is not None:
             self._during_rewrite += entries
+
+    def _in_era(self, entries: Sequence[Entry]) -> list[Entry]:
+        return [Entry(self._era + entry.label, entry.payload) for entry in entries]
 
     @requires("mutex")
     def invalidate(self, failure: OSError) -> None:
@@ -110,16 +120,21 @@ class Log:
             self.syncs += 1
             self.sync_seconds += time.monotonic() - began
 
-    def rewrite(self, snapshot: Callable[[], list[Entry]]) -> None:
-        """Replace the log with `snapshot()`. Appends go on while the bulk is written."""
+    def rewrite(self, snapshot: Callable[[], Iterable[Entry]]) -> None:
+        """Replace the log with `snapshot()`, which is called under the mutex and walked without it.
+
+        Appends go on while the bulk is written.
+        """
         with self.locks.mutex:
             entries = snapshot()
             since = self._during_rewrite = []
             expected = self.appended
         try:
             file = self._directory.create(NAME + TEMPORARY)
-            file.write(0, [records.header(format.LOG, records.HEADER_BYTES + sum(e.size for e in entries))])
-            snapshot_size = records.append(file, records.HEADER_BYTES, entries)
+            snapshot_size = records.HEADER_BYTES
+            for entry in entries:
+                snapshot_size = records.append(file, snapshot_size, self._in_era([entry]))
+            file.write(0, [records.header(format.LOG, snapshot_size)])
             file.sync()
             with self._sync_lock, self.locks.mutex:
                 if self.broken and self.appended != expected:

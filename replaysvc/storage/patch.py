@@ -1,15 +1,17 @@
-"""Patches: the rewritten rows of one chunk, in an append-only file beside it.
+"""Patches: the rewritten rows of one chunk's worth of positions, in an append-only file.
 
-A record holds every column that one update gave to a run of steps, so a crash leaves all of
-them or none. Nothing is overwritten: when a patch has grown, it is compacted into a new
-generation of its chunk.
+A patch lies over its steps wherever they are stored, so sealing and moving chunks leave it alone. A record
+holds every column that one update gave to a run of steps, so a crash leaves all of them or none. Nothing
+is overwritten: when a patch has grown, its chunks are written anew with it applied.
 """
 
 import errno
 import itertools
 import struct
 import threading
+from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
+from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -20,6 +22,7 @@ from replaysvc.core import limits
 from replaysvc.core.schema import Array
 from replaysvc.storage import format, records
 from replaysvc.storage.directory import Directory
+from replaysvc.storage.edit import PatchEntry
 from replaysvc.storage.filesystem import File
 from replaysvc.storage.format import Damage
 
@@ -36,37 +39,39 @@ class Rewrite(NamedTuple):
 
 
 class Patch:
-    """Callers of `append` and `sync` hold the chunk's lock. Readers need none."""
+    """Callers of `append` and `sync` hold its `lock`, which comes before every other. Readers need none."""
 
-    __slots__ = (
-        "_directory",
-        "_doubtful",
-        "_index",
-        "_load_lock",
-        "_torn",
-        "broken",
-        "durable",
-        "name",
-        "size",
-    )
-
-    def __init__(self, directory: Directory, name: str, size: int, *, durable: bool) -> None:
+    def __init__(self, directory: Directory, name: str, entry: PatchEntry) -> None:
+        """A new one. Its file is made by the first `append`."""
         self._directory = directory
         self.name = name
-        self.size = size
-        self.durable = durable  # the file and its header are known to have been synced
+        self.stream, self.start, self.stop = entry[:3]
+        self.shared = entry.size is not None  # with a checkpoint or a fork, so that it can take no more
+        self.size = entry.size or 0
+        self.counted = 0  # the size that its table's totals include
+        self.base_size = 0  # of the steps that it lies over, when it was last written to
+        self.growing = False  # whether more steps were to come under it then
+        self.durable = False  # the manifest lists it
         self.broken = False  # after a failed fsync, only compacting can make its rows durable
-        self._index: Array | None = None  # read on first use, to keep restarts short
+        self.dropped = False
+        self.lock = threading.Lock()
+        self._index: Array | None = np.empty((0, 6), np.int64)
         self._torn = False
         self._doubtful = range(0)  # the bytes that an earlier process wrote and never saw synced
         self._load_lock = threading.Lock()
 
     @classmethod
-    def create(cls, directory: Directory, name: str) -> "Patch":
-        directory.create(name).write(0, [records.header(format.PATCH)])
-        patch = cls(directory, name, records.HEADER_BYTES, durable=False)
-        patch._index = np.empty((0, 6), np.int64)
+    def examine(cls, directory: Directory, name: str, entry: PatchEntry, *, durable: bool) -> "Patch":
+        """One that a start finds. Its records are read on first use, to keep the start short."""
+        patch, file = cls(directory, name, entry), directory.open_once(name)
+        committed = records.read_header(file, format.PATCH, name)
+        if (entry.size or committed) > file.size():
+            raise Damage(name, "is cut short")
+        patch.size, patch.durable, patch._index = entry.size or file.size(), durable, None
         return patch
+
+    def entry(self, *, share: bool = False) -> PatchEntry:
+        return PatchEntry(self.stream, self.start, self.stop, self.size if share or self.shared else None)
 
     @property
     def parts(self) -> int:
@@ -83,6 +88,8 @@ class Patch:
     def _scan(self) -> Array:
         file = self._directory.open(self.name)
         committed, size = records.read_header(file, format.PATCH, self.name), file.size()
+        if self.shared:
+            committed = size = self.size
         rows: list[tuple[int, ...]] = []
         offset = records.HEADER_BYTES
         while record := records.read_at(file, offset, size):
@@ -98,6 +105,9 @@ class Patch:
 
     def append(self, rewrites: Sequence[Rewrite]) -> None:
         index = self.index()
+        if not self.size:
+            self._directory.create(self.name).write(0, [records.header(format.PATCH)])
+            self.size = records.HEADER_BYTES
         file = self._writable_file()
         if self._torn:
             # Whole records can survive beyond a torn one, and must never come to follow newer ones.
@@ -174,6 +184,12 @@ class Patch:
         if len(data) != size or crc32(data) != checksum:
             raise Damage(self.name, f"fails its checksum between bytes {offset} and {offset + size}")
         return data
+
+
+def over(patches: Sequence[Patch], start: int, stop: int) -> Sequence[Patch]:
+    """Those of one stream's patches that meet a range."""
+    first = bisect_right(patches, start, key=attrgetter("stop"))
+    return patches[first : bisect_left(patches, stop, first, key=attrgetter("start"))]
 
 
 def _fits(record: records.Record) -> bool:

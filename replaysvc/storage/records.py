@@ -1,4 +1,4 @@
-"""Append-only files of checksummed records: the form of the log and of patches.
+"""Append-only files of checksummed records: the form of every file but `meta` and `imports`.
 
 The header holds the committed size, rewritten after each fsync. A bad record before it is
 damage. A bad record after it is the torn end that a crash leaves, and nobody was promised it.
@@ -11,6 +11,7 @@ from typing import NamedTuple
 from replaysvc.codec import Bytes
 from replaysvc.codec.checksum import crc32
 from replaysvc.storage import format
+from replaysvc.storage.directory import Directory
 from replaysvc.storage.filesystem import File
 from replaysvc.storage.format import Damage
 
@@ -69,18 +70,29 @@ def read_header(file: File, kind: bytes, name: str) -> int:
 
 def append(file: File, offset: int, entries: Sequence[Entry]) -> int:
     """Write records at `offset`, and return where they end."""
+    pieces, end = _framed(offset, entries)
+    file.write(offset, pieces)
+    return end
+
+
+def write_file(directory: Directory, name: str, kind: bytes, entries: Sequence[Entry]) -> int:
+    """Make or replace a file all at once, and return its size. It is durable after the directory's sync."""
+    pieces, size = _framed(HEADER_BYTES, entries)
+    directory.write_whole(name, [header(kind, size), *pieces])
+    return size
+
+
+def _framed(offset: int, entries: Sequence[Entry]) -> tuple[list[Bytes], int]:
     pieces: list[Bytes] = []
-    end = offset
     for entry in entries:
         if (checksum := entry.checksum) is None:
             checksum = 0
             for piece in entry.payload:
                 checksum = crc32(piece, checksum)
         sizes = _SIZES.pack(_MARKER, len(entry.label), sum(map(len, entry.payload)), checksum)
-        pieces += [sizes + _frame_checksum(sizes, entry.label, end) + entry.label, *entry.payload]
-        end += entry.size
-    file.write(offset, pieces)
-    return end
+        pieces += [sizes + _frame_checksum(sizes, entry.label, offset) + entry.label, *entry.payload]
+        offset += entry.size
+    return pieces, offset
 
 
 def _frame_checksum(sizes: bytes, label: bytes, offset: int) -> bytes:
@@ -104,9 +116,9 @@ def read_at(file: File, offset: int, file_size: int) -> Record | None:
     return Record(label, payload_at, size, checksum)
 
 
-def salvage(file: File, committed: int) -> Iterator[tuple[bytes, bytes] | None]:
+def salvage(file: File, committed: int, limit: int = 1 << 62) -> Iterator[tuple[bytes, bytes] | None]:
     """Yield (label, payload) for each whole record, and None for each damaged stretch."""
-    offset, size = HEADER_BYTES, file.size()
+    offset, size = HEADER_BYTES, min(file.size(), limit)
     while offset < max(size, committed):
         record = read_at(file, offset, size)
         payload = record.payload(file) if record else None

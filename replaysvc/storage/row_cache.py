@@ -8,7 +8,7 @@ import numpy as np
 
 from replaysvc.core.schema import Array
 
-# Given a stream and a position, return the rows around it within its unit, and the first one's position.
+# Takes the index and position of a row. Returns the rows around it in its unit, and where they start.
 Loader = Callable[[int, int], tuple[Array, int]]
 _UNIT_OVERHEAD = 400  # its entry in the dict and in the arrays
 _STREAM_STRIDE = 2654435761  # odd, and spreads the streams evenly over the hints
@@ -55,7 +55,7 @@ class RowCache:
         for row in sorted(missed, key=keys.__getitem__):
             position = int(positions[row])
             if keys[row] != loaded_key or not 0 <= position - first < len(loaded):
-                loaded, first = load(int(streams[row]), position)
+                loaded, first = load(row, position)
                 loaded_key = keys[row]
                 self._store(keys[row], first % self._unit, loaded)
             rows[row] = loaded[position - first]

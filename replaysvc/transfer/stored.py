@@ -56,8 +56,7 @@ class StoredTable:
 
     def age(self, stretch: Stretch, position: int) -> int:
         """About how many steps the table took in after this one of the stretch's stream."""
-        index = stretch.shard.state.contents.index
-        return (index.next_arrival - index.arrival(stretch.stream.id, position)) * len(self.shards)
+        return stretch.shard.age(stretch.stream.id, position) * len(self.shards)
 
     def read(self, stretch: Stretch, tally: Tally) -> Iterator[Steps] | None:
         """In slices. None if its chunk is damaged."""

@@ -89,7 +89,12 @@ def check_table(store, name, promise):
     assert len({stream.worker for stream in streams}) == len(streams), "a writer has two streams"
 
     if promise.order is None:
-        lengths = Counter({stream.worker: stream.next for stream in state.contents.streams.values()})
+        lengths = Counter(
+            {
+                stream.worker: stream.next
+                for stream in state.contents.streams.listed(state.contents.index.order)
+            }
+        )
     else:
         lengths = Counter(worker for worker, _ in promise.order[:inserted])
         live = {(s.worker, position) for s in streams for position in range(s.start, s.stop)}
@@ -120,9 +125,9 @@ def _check_range(table, state, stream, start, stop, promise):
     oldest = np.array([promise.flushed_versions.get(step, 0) for step in steps_of(steps)])
     found = {"value": steps["version"]}
     if state.meta.settings.selector.prioritized:
-        index = state.contents.index
+        pages = state.contents.index.pages
         found["priority"] = (
-            index.priorities.take(index.slots(np.full(stop - start, stream.id), steps["t"])) - 1
+            pages.priorities.take(pages.places(np.full(stop - start, stream.id), steps["t"])) - 1
         )
     for what, versions in found.items():
         assert (oldest <= versions).all(), f"a flushed {what} of worker {stream.worker} is lost"

@@ -227,6 +227,10 @@ class SimulatedDisk(FileSystem):
                 self._link(target, node)
                 self._link(source, None)
 
+    def link(self, source, target):
+        with self.call("link", target):
+            self._link(target, self._find(source))
+
     def remove(self, path):
         with self.call("remove", path):
             self._find(path)

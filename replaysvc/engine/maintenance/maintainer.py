@@ -1,102 +1,86 @@
-"""A table's routine file work: sync the log, seal chunks, delete what was evicted, rewrite the log."""
+"""A table's routine file work: sync, delete what is dead, seal, compact, and rewrite what has grown."""
 
 import contextlib
 import copy
-import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator
 
-from replaysvc.codec import BadPart
-from replaysvc.core import stream_keys
-from replaysvc.core.locks import requires
+from replaysvc.core.errors import ReplayError
 from replaysvc.core.threads import start_thread
-from replaysvc.engine.maintenance.snapshot import logged_state, snapshot
+from replaysvc.engine.maintenance.committer import Committer
+from replaysvc.engine.maintenance.priorities import save_priorities
+from replaysvc.engine.maintenance.sealer import Sealer
 from replaysvc.engine.table import budget
 from replaysvc.engine.table.state import TableState, logger
-from replaysvc.storage import chunk_file, journal
-from replaysvc.storage.block import Block, merge
-from replaysvc.storage.chunk import Chunk, OpenBlocks
-from replaysvc.storage.chunk_file import ChunkFile
-from replaysvc.storage.directory import ChunkName
-from replaysvc.storage.format import Damage
-from replaysvc.storage.records import Entry
+from replaysvc.storage.edit import Edit
 
 _TICK_SECONDS = 0.25
-_IDLE_LOG_SLACK = 32 << 10
+_QUIET_SECONDS = 1
 _MAX_LOG_RECORDS = 20_000  # bounds the time that a restart spends replaying
-_ABANDONED_SECONDS = 3600
-
-
-class Retired(NamedTuple):
-    """Files that the table no longer uses, and that a reader may still have chosen."""
-
-    time: int  # from `Pins.now`
-    stream: int
-    names: list[str]
+_MANIFEST_SLACK = 16 << 10
+_ABANDONED_SECONDS, _SWEEP_SECONDS = 3600, 300
+_WORTH_FORGETTING = 1024  # streams
 
 
 class Maintainer:
-    """Does the file work in passes, one at a time under `_pass_lock`.
+    """Does the file work in passes, one at a time under the table's file lock.
 
-    A thread runs a pass on every tick, and a flush runs one itself. A file is deleted only after the
-    log says so durably and no reader has it pinned.
+    A thread runs a pass on every tick while the table is in use, and sleeps otherwise. A flush runs one
+    itself. A file is deleted only after the manifest says so durably and no reader has it pinned.
     """
 
     def __init__(self, state: TableState) -> None:
         self._state = state
-        self.locks = state.locks
-        self._pass_lock = threading.RLock()  # taken before any other lock
-        self._retired: list[Retired] = []  # guarded by the mutex
-        self._logged_state: dict[str, Any] = {}
+        self.committer = Committer(state)
+        self.sealer = Sealer(state, self.committer)
         self._failure: OSError | None = None
-        self._last_sync = self._last_sweep = time.monotonic()
-        self._stopping = False
+        self._last_sweep = time.monotonic()
         self._settling_passes = 0
 
     def start(self) -> None:
         self._thread = start_thread("maintenance", self._run)
         self.try_pass()
+        self._state.alarm.soon()
 
     def stop(self) -> None:
-        self._stopping = True
-        self._state.work_due.set()
+        self.committer.stopped = True
+        self._state.alarm.now()
         self._thread.join()
-        with self._pass_lock:  # wait for any pass that a flush is running
+        with self._state.locks.files:  # wait for any pass that a flush is running
             pass
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
         """No pass runs meanwhile, and none afterwards if the table has ended."""
-        with self._pass_lock:
+        with self._state.locks.files:
             yield
-            self._stopping |= self._state.ended is not None
+            self.committer.stopped |= self._state.ended is not None
 
     def _run(self) -> None:
-        log = self._state.log
-        appended, quiet_since = log.appended, time.monotonic()
-        while not self._stopping:
-            self._state.work_due.wait(_TICK_SECONDS)
-            self._state.work_due.clear()
-            if log.appended != appended:
-                appended, quiet_since = log.appended, time.monotonic()
+        state, quiet_since, settled = self._state, time.monotonic(), False
+        while not self.committer.stopped:
+            if state.alarm.wait(_SWEEP_SECONDS if settled else 0, _TICK_SECONDS):
+                quiet_since = time.monotonic()
+            settle = time.monotonic() - quiet_since > _QUIET_SECONDS
             try:
-                self.try_pass(settle=time.monotonic() - quiet_since > 1)
+                self.try_pass(settle=settle)
             except Exception:  # out of memory, say: without this thread, nothing would be synced again
-                logger.exception("%s: maintenance failed, will keep trying", self._state.label)
+                logger.exception("%s: maintenance failed, will keep trying", state.label)
+                settle = False
                 time.sleep(1)
             if self._failure:
                 time.sleep(_TICK_SECONDS)
+            settled = settle and not (self._failure or state.files.retired)
 
     def try_pass(self, *, settle: bool = False) -> None:
         """Whatever fails stays in memory and in the log, and is tried again.
 
-        With `settle`, even a log that is only a little outdated is rewritten, so that disk use is final.
+        With `settle`, even a little work is done, so that disk use is final.
         """
         settled = self._settling_passes
-        with self._pass_lock:
+        with self._state.locks.files:
             # Flushes that queue up here share a pass, provided that it began after they came.
-            if self._stopping or self._settling_passes > settled:
+            if self.committer.stopped or self._settling_passes > settled:
                 return
             self._settling_passes += settle
             try:
@@ -105,6 +89,9 @@ class Maintainer:
                 if self._failure is None:
                     logger.error("%s: cannot write to disk, will keep trying: %s", self._state.label, error)
                 self._failure = error
+            except ReplayError:
+                if self._state.ended is None:
+                    raise
             else:
                 if self._failure is not None:
                     logger.warning("%s: writing to disk works again", self._state.label)
@@ -115,214 +102,101 @@ class Maintainer:
             raise copy.copy(failure)
 
     def _pass(self, settle: bool) -> None:
+        state, committer = self._state, self.committer
         self._close_abandoned_streams()
-        self.sync()
-        self._delete_retired()  # first, since it makes room
-        self._seal_finished()
-        state, log = self._state, self._state.log
-        live = state.contents.chunks.open_bytes + budget.overhead_bytes(state)
-        outdated = log.size - min(live, log.snapshot_size + state.contents.chunks.open_bytes)
-        slack = min(_IDLE_LOG_SLACK, budget.log_slack(state)) if settle else budget.log_slack(state)
-        # Waiting until half is outdated keeps the cost of rewriting in proportion to what was written.
-        if (
-            state.wants_snapshot
-            or outdated > max(live, slack)
-            or log.records_since_snapshot > _MAX_LOG_RECORDS
-        ):
-            self._rewrite_log()
-
-    def _rewrite_log(self, *, clean: bool = False) -> None:
-        state = self._state
-        state.resources.check_directory()
-
-        def entries() -> list[Entry]:
-            # The new log no longer lists damaged chunks, so a file of one that stayed would pass for whole.
-            state.directory.apply_quarantine()
-            state.wants_snapshot = False
-            return snapshot(state, clean=clean)
-
-        try:
-            state.log.rewrite(entries)
-        except OSError:
-            state.wants_snapshot = True
-            raise
-
-    def repair_log(self) -> None:
-        """Write the log anew if a failure has broken it. Call this before appending to it."""
-        if self._state.log.broken:
-            with self._pass_lock:
-                if self._stopping:
-                    self._state.check_open()
-                if self._state.log.broken:
-                    self._rewrite_log()
-
-    @requires("mutex")
-    def log_changes(self) -> None:
-        """Log the streams' bounds and the table's counters, where they changed since the last call."""
-        state = self._state
-        entries = []
-        if state.contents.streams.unlogged:
-            entries.append(
-                journal.streams_entry([stream.record() for stream in state.contents.streams.unlogged])
-            )
-        if (saved := logged_state(state)) != self._logged_state:
-            entries.append(journal.state_entry(saved))
-        if entries:
-            state.log.append(entries)
-        state.contents.streams.unlogged.clear()
-        self._logged_state = saved
-
-    def sync(self) -> None:
-        """Make every logged change durable, or raise."""
-        self._state.resources.check_directory()
-        try:
-            self._state.log.check()
-        except Damage as damage:
-            self._state.resources.check_directory()
-            logger.error("%s: damaged file is rewritten from memory: %s", self._state.label, damage)
-            with self.locks.mutex:
-                self._state.counters.damaged_files += 1
-        self.repair_log()
-        with self.locks.mutex:
-            self.log_changes()
-        self._state.log.sync()
-        self._last_sync = time.monotonic()
-
-    def finish(self) -> None:
-        """After `stop`: seal everything and leave a log that is only a snapshot."""
-        with self._pass_lock:
-            with self.locks.mutex:
-                for stream in self._state.contents.streams.values():
-                    stream.stop_growing()
-            if self._state.log.broken:
-                self._rewrite_log()
-            self._pass(settle=False)
-            self._rewrite_log(clean=not self._state.write_back.unsynced_patches)
-
-    # Sealing
-
-    def _seal_finished(self) -> None:
-        state, contents = self._state, self._state.contents
-        with state.locks.mutex:
-            if contents.chunks.open_bytes > budget.open_limit(state) * 3 // 4:
-                self._cut_largest_short()
-            finished = [chunk for chunk in contents.chunks.unsealed if not chunk.growing]
-        if finished:
-            self.sync()  # so that no chunk on disk is ever ahead of the log
-        for chunk in finished:
-            self.seal(chunk)
-            if time.monotonic() - self._last_sync > _TICK_SECONDS:
-                self.sync()
-
-    def _cut_largest_short(self) -> None:
-        """Unsealed chunks take too much memory, so have the largest sealed before they are full."""
-        growing = sorted(
-            (c for c in self._state.contents.chunks.unsealed if c.growing), key=lambda c: c.counted.in_memory
-        )
-        size = sum(chunk.counted.in_memory for chunk in growing)
-        while size > budget.open_limit(self._state) // 2:
-            chunk = growing.pop()
-            chunk.growing = False
-            size -= chunk.counted.in_memory
-
-    def seal(self, chunk: Chunk) -> None:
-        """Write a chunk that has stopped growing, and whose steps are durable in the log."""
-        state = self._state
-        with chunk.lock:
-            if chunk.dropped or not isinstance(body := chunk.body, OpenBlocks):
-                return
-            settings, schema = state.meta.settings, state.schema
-            blocks: Sequence[Block] = body.blocks
-            # Merging only saves space, so a part that it cannot decode must not stop the table.
-            with contextlib.suppress(BadPart):
-                blocks = merge(blocks, schema, settings.grid(schema), settings.mutable_columns(schema))
-
-            def adopt(file: ChunkFile) -> list[str]:
-                chunk.body = file
-                return []
-
-            self.write_chunk(chunk, chunk.name, blocks, adopt)
+        committer.check(state.manifest.check)
+        committer.sync()
+        self.delete_unused()  # first, since it makes room
+        self.sealer.seal_due(settle=settle)
+        save_priorities(state, committer)
+        self._forget_empty_streams(settle)
+        records = state.log.records_since_snapshot
+        if state.wants_snapshot or budget.log_excess(state, settled=settle) > 1 or records > _MAX_LOG_RECORDS:
+            if state.contents.streams.unsaved.sum() > _WORTH_FORGETTING:
+                committer.commit(Edit())  # or every new log would list them again
+            committer.rewrite_log()
+        self._compact(settle)
+        self.delete_unused()
+        if state.manifest.size > 2 * state.manifest.snapshot_size + _MANIFEST_SLACK:
+            committer.rewrite_manifest()
         state.writers.signal.notify()
 
-    def write_chunk(
-        self, chunk: Chunk, name: ChunkName, blocks: Sequence[Block], adopt: Callable[[ChunkFile], list[str]]
-    ) -> None:
-        """Put `blocks` on disk, then let `adopt` switch the chunk over and name the files it replaced.
+    def _compact(self, settle: bool) -> None:
+        """For a tick's time or so. More is left for the next pass, so that sealing does not fall behind."""
+        began = time.monotonic()
+        while numbers := self.sealer.worth_compacting(settle=settle):
+            if time.monotonic() - began > _TICK_SECONDS:
+                self._state.alarm.now()
+                return
+            self.sealer.compact(numbers)
+            self.delete_unused()
 
-        The caller holds the chunk's lock.
-        """
-        assert chunk.lock.locked()
-        state = self._state
-        stream = state.contents.streams[name.stream]
-        file = chunk_file.write(state.directory, name, stream.chunk_header(state.meta), blocks)
-        try:
-            state.directory.sync()
-        except OSError:
-            # A restart may find the new generation even so, and would prefer it to later patching.
-            if name != chunk.name and (patch := chunk.patch):
-                patch.broken = True
-            with contextlib.suppress(OSError):
-                state.directory.remove(file.name)
-            raise
-        with state.locks.mutex:
-            if replaced := adopt(file):
-                self._retired.append(Retired(state.pins.now(), name.stream, replaced))
-            state.contents.chunks.recount(chunk)
+    def finish(self) -> None:
+        """After `stop`: seal everything, and leave a log that is only a snapshot."""
+        state, committer = self._state, self.committer
+        with state.locks.files:
+            committer.stopped = False
             try:
-                state.log.append([journal.files_entry(added=[file.name])])
-            except OSError:
-                state.wants_snapshot = True  # the log must name the file, or its loss would go unnoticed
-                raise
+                committer.sync()
+                self.sealer.seal()
+                self._pass(settle=False)
+                committer.rewrite_log(clean=not state.contents.stored.patches.unsynced)
+            finally:
+                committer.stopped = True
 
     # Deleting
 
-    def _delete_retired(self) -> None:
-        state, contents = self._state, self._state.contents
+    def delete_unused(self) -> None:
+        """The caller holds the file lock."""
+        state, files, patches = self._state, self._state.files, self._state.contents.stored.patches
+        self.committer.repair()  # until then, a crash could leave a manifest that lists a retired file
         with state.locks.mutex:
-            dropped = list(contents.chunks.dropped)
-        for chunk in dropped:
-            with chunk.lock, state.locks.mutex:
-                self._retired.append(Retired(state.pins.now(), chunk.name.stream, chunk.file_names()))
-                state.write_back.unsynced_patches.discard(chunk)
-        with state.locks.mutex:
-            del contents.chunks.dropped[: len(dropped)]
-            ready = [retired for retired in self._retired if state.pins.released(retired.time)]
-            if names := [name for retired in ready for name in retired.names]:
-                self.log_changes()  # the evictions must be durable before their files are gone
-                state.log.append([journal.files_entry(removed=names)])
-        if names:
-            state.log.sync()
-            for name in names:
-                state.directory.remove(name)
-            state.directory.sync()
-        if ready or contents.streams.emptied:
-            with state.locks.changing():
-                done = set(map(id, ready))
-                self._retired = [retired for retired in self._retired if id(retired) not in done]
-                self._forget_empty_streams()
+            dead, dropped = {n: s for n, s in files.segments.items() if not s.live}, list(patches.dropped)
 
-    def _forget_empty_streams(self) -> None:
-        """Only once their files are gone: a restart would take a file without a stream for live data."""
+        def adopt() -> None:
+            for number, segment in dead.items():
+                del files.segments[number]
+                files.retire([segment.name], number)
+            files.retire(patch.name for patch in dropped)
+            del patches.dropped[: len(dropped)]
+
+        if dead or dropped:
+            self.sealer.finish_segments(dead)
+            unlisted = [patch.name for patch in dropped if patch.durable]
+            self.committer.commit(Edit(segments=dict.fromkeys(dead), patches=dict.fromkeys(unlisted)), adopt)
+        if ready := [retired for retired in files.retired if files.pins.released(retired.time)]:
+            for _, name, number in ready:
+                if (segment := files.readable.get(number)) and segment.damaged:
+                    state.directory.mark_for_quarantine([name], keep_original=name in files.held)
+                elif name not in files.held:
+                    state.directory.remove(name)
+            state.directory.apply_quarantine()
+            state.directory.sync()
+            with state.locks.mutex:
+                done = set(ready)
+                files.retired = [retired for retired in files.retired if retired not in done]
+                for retired in ready:
+                    files.readable.pop(retired.segment, None)
+
+    def _forget_empty_streams(self, settle: bool) -> None:
         contents = self._state.contents
-        busy = {retired.stream for retired in self._retired} | {
-            chunk.name.stream for chunk in contents.chunks.dropped
-        }
-        busy |= {stream.number for stream in contents.streams.unlogged}
-        done = [s for s in contents.streams.emptied if s.closed and not s.chunks and s.number not in busy]
-        for stream in done:
-            if not stream_keys.is_imported(stream.key):
-                contents.streams.forget(stream)
-        contents.eviction_order.drop_forgotten()
-        contents.streams.emptied = {stream for stream in contents.streams.emptied if stream.number in busy}
+        with self._state.locks.mutex:
+            count = len(contents.emptied())
+
+        def forget() -> None:
+            slots = contents.emptied()
+            contents.forget(slots[~contents.streams.unsaved[slots]])
+
+        if count >= (1 if settle else _WORTH_FORGETTING):
+            self.committer.commit(Edit(), forget)
 
     def _close_abandoned_streams(self) -> None:
-        if time.monotonic() - self._last_sweep < 60:
+        if time.monotonic() - self._last_sweep < _SWEEP_SECONDS:
             return
         self._last_sweep = time.monotonic()
-        state = self._state
+        state, streams = self._state, self._state.contents.streams
         with state.locks.changing():
-            for stream in state.contents.streams.values():
-                idle = time.time() - stream.last_active
-                if not stream.closed and stream.writer is None and idle > _ABANDONED_SECONDS:
-                    state.contents.close_stream(stream)
+            slots = state.contents.everything()[0]
+            idle = streams.last_active[slots] < time.time() - _ABANDONED_SECONDS
+            state.contents.close_streams(slots[idle & ~streams.closed[slots] & (streams.holders[slots] == 0)])
         state.learners.signal.notify()

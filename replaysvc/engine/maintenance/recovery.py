@@ -1,175 +1,238 @@
-"""Builds a table's state from what was found in its directory."""
+"""Builds a table's state from what was found in its folder."""
 
 import dataclasses
-import itertools
-import os
-from bisect import bisect_right
+import math
+from typing import Any
 
-from replaysvc.core import stream_keys
+import numpy as np
+
+from replaysvc.core.ranges import changes, groups, spread
+from replaysvc.core.schema import Array
+from replaysvc.engine.maintenance.quarantine import lose_beyond, lose_ranges
 from replaysvc.engine.resources import Resources
 from replaysvc.engine.table.counters import Counters
+from replaysvc.engine.table.files import Checkpoint, Files
 from replaysvc.engine.table.state import TableState, logger
-from replaysvc.engine.table.streams import Stream
-from replaysvc.sampling.index import AWAITING_OFFER, HELD, IN_FIFO, PAGE
+from replaysvc.sampling.lists import Lists
 from replaysvc.sampling.reservoir import NO_THRESHOLD, SpliceSample
-from replaysvc.storage import journal, log, meta
-from replaysvc.storage.recovery_scan import Found, RecoveryScan
+from replaysvc.storage import format, journal, names
+from replaysvc.storage.blocks import Blocks
+from replaysvc.storage.chunk import stops_of
+from replaysvc.storage.directory import TEMPORARY
+from replaysvc.storage.edit import sorted_marks
+from replaysvc.storage.found import Found
+from replaysvc.storage.manifest import Manifest
+from replaysvc.storage.segment import Segment
+from replaysvc.storage.stream_rows import StreamRows
 
 
-def recover(found: RecoveryScan, resources: Resources) -> TableState:
-    """Needs no free disk, so a full disk can still be sampled. Doing it twice gives the same table."""
+def recover(found: Found, resources: Resources) -> TableState:
+    """It only reads, so a full disk can still be sampled. Doing it twice gives the same table."""
     assert found.meta is not None
-    saved = found.log.state
+    saved = found.log.counters or found.stored.facts.get("counters", {})
     counters = Counters(**{f.name: saved[f.name] for f in dataclasses.fields(Counters) if f.name in saved})
-    state = TableState(found.meta, found.directory, resources, counters)
+    clean = found.log.ends_with_counters and "clean_epoch" in saved and not found.damage
+    manifest = Manifest(found.directory, found.manifest, durable=clean)
+    state = TableState(found.meta, found.directory, resources, counters, _files(found), manifest)
+    state.meta_file_is_current = found.meta_file_is_current
     state.write_back.flushed_tickets = dict(saved.get("flushed", ()))
-    state.counters.damaged_files += len(found.damage)
-    state.counters.lost_steps += _count_lost_steps(found)
-    _tidy_directory(state, found)
     with state.locks.changing():
-        _restore_contents(state, found)
+        _restore_steps(state, found, saved)
+        state.selection.apply(state.meta.settings)
+        _restore_priorities(state, found)
+        if state.selection.limiter:
+            credit = sum(new.credit for new in found.log.steps_after_counters)
+            state.selection.limiter.balance = saved.get("balance", 0.0) + credit
+        _restore_reservoir(state, found, saved)
+        for number, size in found.cut_segments.items():
+            lose_beyond(state, number, size)
+        if found.lost:
+            lose_ranges(state, *np.array(found.lost).T)
+    counters.damaged_files += len(found.damage)
+    counters.lost_steps += found.lost_steps
+    if found.damage or not found.manifest_is_current:
+        manifest.invalidate()
+    if clean:
+        state.write_back.epoch = saved["clean_epoch"]
+    else:  # after a kill, patches may be in the page cache alone
+        patches = state.contents.stored.patches
+        patches.unsynced = {patch for patch in patches if not patch.shared}
     return state
 
 
-def _restore_contents(state: TableState, found: RecoveryScan) -> None:
-    contents, saved = state.contents, found.log.state
-
-    for record in found.log.streams.values():
-        key = bytes.fromhex(record.key)
-        contents.streams.add(
-            Stream(record.number, key, record.worker, record.first, record.next, record.closed)
-        )
-    contents.streams.next_number = max(contents.streams.next_number, saved.get("next_stream", 0))
-    contents.index.next_arrival = saved.get("next_arrival", 0)
-    contents.index.reserve(2 + sum(len(chunk.marks) for chunk in found.chunks) // PAGE * 17 // 16)
-    for _, chunks in itertools.groupby(found.chunks, key=lambda found_chunk: found_chunk.chunk.name.stream):
-        _restore_stream(state, list(chunks))
-    for stream in contents.streams.values():
-        if stream.closed and state.meta.settings.selector.consumes:
-            contents.streams.newly_closed.add(stream)
-        if not stream.chunks:
-            stream.first = stream.next
-            contents.streams.emptied.add(stream)
-    firsts = [
-        contents.index.arrival(s.number, s.first) for s in contents.streams.values() if s.first < s.next
-    ]
-    contents.index.oldest_arrival = min(firsts, default=contents.index.next_arrival)
-
-    state.selection.apply(state.meta.settings)
-    _restore_priorities(state, found.log)
-    if state.selection.limiter:
-        state.selection.limiter.balance = saved.get("balance", 0.0) + found.log.credit
-    if state.meta.settings.reservoir:
-        _restore_reservoir(state, found.log)
-    else:
-        for stream in contents.streams.values():
-            contents.chunks.drop_unheld(stream, 0, stream.first)
-    if found.log.ends_with_state and "clean_epoch" in saved and not found.damage:
-        state.write_back.epoch = saved["clean_epoch"]
-    else:
-        # After a kill, patches may be in the page cache alone.
-        state.write_back.unsynced_patches = {
-            f.chunk for f in found.chunks if f.chunk.patch and not f.chunk.dropped
-        }
-
-
-def _tidy_directory(state: TableState, found: RecoveryScan) -> None:
+def tidy(state: TableState, found: Found) -> None:
+    """Deal with what the scan left over. What the disk refuses now is done before the next write."""
     directory = found.directory
     for damage in found.damage:
         logger.error("%s: damaged file set aside: %s", state.label, damage)
-    directory.note_leftovers(found.leftovers)
     directory.mark_for_quarantine(found.to_quarantine)
-    if found.log.damage:
-        directory.mark_for_quarantine([log.NAME], keep_original=True)
+    directory.mark_for_quarantine(
+        {*found.to_copy, *(state.files.held.keys() & found.to_quarantine)}, keep_original=True
+    )
+    state.files.retire(name for name in found.leftovers if not name.endswith(TEMPORARY))
     try:
-        directory.sync()
+        directory.sync()  # a kill may have come between a rename and its sync
+        for name in found.leftovers:
+            if name.endswith(TEMPORARY):
+                directory.remove(name)
         directory.apply_quarantine()
-        if not found.meta_file_is_current:
-            meta.write(directory, state.meta)
     except OSError as error:
         logger.error("%s: could not tidy its folder yet: %s", state.label, error)
 
 
-def _count_lost_steps(found: RecoveryScan) -> int:
-    """A damaged chunk cannot say where it stops, so go by what follows it."""
-    if not found.lost or found.meta is None or found.meta.schema is None:
-        return 0
-    settings, lost = found.meta.settings, 0
-    grid = settings.grid(found.meta.schema)
-    starts = sorted(name[:3] for name in [*found.lost, *(whole.chunk.name for whole in found.chunks)])
-    for name in found.lost:
-        record = found.log.streams.get(name.stream)
-        following = starts[bisect_right(starts, name[:3]) :][:1]
-        if following and following[0][0] == name.stream:
-            stop = following[0][2]
-        else:
-            logged = found.log.blocks.get(name._replace(generation=0))
-            stop = max(record.next if record else 0, logged[-1].stop if logged else 0)
-        first = record.first if record and not settings.reservoir else 0
-        lost += max(0, min(stop, grid.chunk_span(name.start)[1]) - max(name.start, first))
-    return lost
-
-
-def _restore_reservoir(state: TableState, replayed: journal.Replayed) -> None:
-    contents, settings = state.contents, state.meta.settings.reservoir
-    assert settings is not None
-    threshold = replayed.state.get("threshold")
-    logged = replayed.meta.settings.reservoir if replayed.meta else settings
-    # A crash in the middle of `configure` leaves a threshold on the keys of the old settings.
-    if (
-        threshold is None
-        or logged is None
-        or (logged.splice, logged.seed) != (settings.splice, settings.seed)
-    ):
-        threshold = NO_THRESHOLD
-    sample = SpliceSample(settings, state.meta.id, threshold, state.counters.shards)
-    contents.long_term.refill(sample, state.meta.barred)
-    since = sum(
-        new.stop // settings.splice - new.start // settings.splice for new in replayed.steps_after_state
+def _files(found: Found) -> Files:
+    files, stored = Files(), found.stored
+    files.era, files.lost = found.log.era, stored.lost
+    files.next_number = 1 + max(
+        stored.facts.get("next_file", 0),
+        stored.facts.get("written", 0),
+        *stored.segments,
+        *map(names.number_of, found.present),
     )
-    contents.long_term.offered = max(replayed.state.get("splices_offered", 0) + since, len(sample))
+    for number, entry in stored.segments.items():
+        assert entry is not None
+        files.add_segment(number, Segment(found.directory, entry))
+    cursor, began = (*stored.facts.get("sweep", ()), 0, 0)[:2]
+    files.sweep = cursor, began
+    files.set_checkpoints({name: Checkpoint(*rest) for name, rest in found.checkpoints.items()})
+    return files
 
 
-def _restore_stream(state: TableState, chunks: list[Found]) -> None:
+def _restore_steps(state: TableState, found: Found, saved: dict[str, Any]) -> None:
+    contents, index, stored = state.contents, state.contents.index, state.contents.stored
+    listed = StreamRows.latest([found.stored.streams, *found.log.streams])
+    slots, sealed = contents.add_streams(listed), np.append(0, listed.rows["sealed"])
+    contents.streams.next_number = max(contents.streams.next_number, int(saved.get("next_stream", 0)))
+    for some in found.log.streams:
+        contents.streams.unsaved[index.slots(some.rows["number"])] = True
+    if not found.manifest.entries:
+        contents.streams.unsaved[slots] = True
+    index.next_arrival = int(saved.get("next_arrival", 0))
+
+    lost = Lists(("start", "stop"))
+    lost.reserve(len(index.first))
+    lost.insert(
+        own := index.slots(state.files.lost["stream"]),
+        start=state.files.lost["start"],
+        stop=stops_of(state.files.lost),
+    )
+    np.maximum.at(index.next, own[own > 0], stops_of(state.files.lost)[own > 0])
+
+    def usable(own: Array, starts: Array, stops: Array, *others: Lists) -> Array:
+        """Which of some ranges, in order, belong to a stream, and meet no other."""
+        fine = (own > 0) & (state.meta.schema is not None)
+        fine[1:] &= (own[1:] != own[:-1]) | (starts[1:] >= stops[:-1])
+        for lists in (lost, *others):
+            fine[lists.overlapping(own, starts, stops).which] = False
+        firsts, counts = groups(changes(own[fine]))
+        ends = (firsts + counts - 1,)
+        index.next[own[fine][ends]] = np.maximum(index.next[own[fine][ends]], stops[fine][ends])
+        return fine
+
+    chunks = found.stored.chunks
+    own = index.slots(chunks["stream"])
+    fine = usable(own, chunks["start"], stops_of(chunks))
+    stored.chunks.add(own[fine], chunks.compress(fine))
+    index.next_arrival = max(index.next_arrival, int(chunks["last_arrival"].max(initial=-1)) + 1)
+    if blocks := _logged_blocks(state, found):
+        own = index.slots(blocks.streams)
+        fine = usable(own * (blocks.stops > sealed[own]), blocks.starts, blocks.stops, stored.chunks.lists)
+        index.next_arrival = max(index.next_arrival, int(blocks.arrivals.max()) + 1)
+        blocks = blocks.take(fine)
+        stored.head.append(own[fine], blocks, blocks.sizes().sum(axis=1))
+
+    marks = sorted_marks([found.stored.marks, *(new.marks for new in found.log.steps())])
+    own = index.slots(marks["stream"])
+    fine = marks["mark"] < 2 * index.next[own]
+    index.marks.append(own[fine], mark=marks["mark"][fine])
+    _restore_gaps(state, slots)
+    for patch in sorted(found.patches, key=lambda patch: patch.start):
+        stored.patches.add(patch)
+
+
+def _logged_blocks(state: TableState, found: Found) -> Blocks | None:
+    """In order of stream and position."""
+    if (schema := state.meta.schema) is None:
+        return None
+    widths = range(schema.original_columns, len(schema.columns) + 1)
+    logged = [new.blocks.widened(schema) for new in found.log.steps() if new.blocks.parts.shape[1] in widths]
+    if not logged:
+        return None
+    blocks = Blocks.concatenate(logged)
+    return blocks.take(np.lexsort((blocks.starts, blocks.streams)))
+
+
+def _restore_gaps(state: TableState, slots: Array) -> None:
+    """A gap is wherever no step is stored between a stream's `first` and its `next`."""
     contents, index = state.contents, state.contents.index
-    name = chunks[0].chunk.name
-    stream = contents.streams.get(name.stream)
-    if stream is None or stream.tag != name.tag:
-        known = next((found for found in chunks if found.key), chunks[0])
-        made_up = name.tag.to_bytes(3, "big") + os.urandom(stream_keys.SIZE - 3)
-        stream = Stream(name.stream, bytes.fromhex(known.key) if known.key else made_up, known.worker)
-        contents.streams.add(stream)
-    stream.next = max(stream.next, chunks[-1].chunk.stop)
-    stream.first = next(
-        (max(stream.first, f.chunk.start) for f in chunks if f.chunk.stop > stream.first), stream.next
+    which, starts, stops = contents.stored.spans(slots, index.first[slots], index.next[slots])
+    contents.steps = int((stops - starts).sum())
+    # With an empty span at each stream's end, every gap ends where a span starts.
+    which, ends = np.append(which, np.arange(len(slots))), index.next[slots]
+    order = which.argsort(kind="stable")
+    own, starts, stops = slots[which[order]], np.append(starts, ends)[order], np.append(stops, ends)[order]
+    before = np.where(changes(own), index.first[own], np.roll(stops, 1))
+    index.add_gaps(own[before < starts], before[before < starts], starts[before < starts])
+    live = slots[index.first[slots] < index.next[slots]]
+    at = contents.stored.chunks.lists.overlapping(live, index.first[live], index.first[live] + 1).at
+    # A bound is enough, and needs no file.
+    bounds = (
+        contents.stored.chunks.rows(at)["first_arrival"],
+        contents.arrivals.at(live, index.first[live], exact=False),
     )
-    # With a reservoir, steps that left the FIFO are held until it has chosen among them.
-    evicted_holder = AWAITING_OFFER if state.meta.settings.reservoir else 0
-    contents.chunks.add(stream, [found.chunk for found in chunks])
-    for found in chunks:
-        start, marks = found.chunk.start, found.marks
-        evicted = min(max(0, stream.first - start), len(marks))
-        flags = marks["flags"] & (0xFF ^ HELD) | IN_FIFO
-        flags[:evicted] ^= IN_FIFO | evicted_holder
-        skip = 0 if evicted_holder else evicted
-        index.put(stream.number, start + skip, marks["arrival"][skip:], flags[skip:], 1.0)
-        index.next_arrival = max(index.next_arrival, int(marks["arrival"][-1]) + 1)
-        contents.steps += len(marks) - evicted
-    contents.eviction_order.enter(stream)
+    index.oldest_arrival = int(np.concatenate(bounds).min(initial=index.next_arrival))
 
 
-def _restore_priorities(state: TableState, replayed: journal.Replayed) -> None:
-    index = state.contents.index
-    if index.priorities is None and all(
-        isinstance(change, journal.NewSteps) for change in replayed.priorities
-    ):
+def _restore_priorities(state: TableState, found: Found) -> None:
+    files, selection = state.files, state.selection
+    listed = found.stored.facts.get("priority_files", ())
+    if not (listed or found.log.has_priorities or state.meta.settings.selector.prioritized):
         return
-    priorities = index.keep_priorities(state.selection.new_priority)
-    # Steps that are gone land in page 0, where no window is ever valid.
-    for change in replayed.priorities:
-        if isinstance(change, journal.NewSteps):
-            index.fill_priorities(*change)
-        elif isinstance(change, journal.PriorityPages):
-            priorities[index.pages(change.keys)] = change.values
+    pages, whole = selection.keep_priorities(), bool(listed)
+
+    def put(streams: Array, starts: Array, stops: Array, values: Any) -> None:
+        pages.set_priorities(
+            pages.places(streams.repeat(stops - starts), spread(starts, stops - starts)), values
+        )
+
+    for name in listed:
+        damage = journal.read_records(
+            found.directory, name, format.PRIORITIES, lambda _, data: put(*journal.parse_priorities(data))
+        )
+        if damage:
+            found.damage.append(damage)
+            found.to_quarantine.append(name)
+            whole = False
         else:
-            state.selection.set_priorities(index.slots(change.streams, change.positions), change.values)
+            files.priority_files[name] = found.directory.size(name)
+    if whole:
+        pages.mark_saved(pages.unsaved_pages())
+        pages.unsaved_count = 0
+    for number, change in enumerate(found.log.changes):
+        if isinstance(change, journal.Priorities):
+            put(*change)
+            if number >= found.log.changes_counted:
+                selection.note_priorities(change.values)
+        elif not math.isnan(change.priority):
+            put(*change.blocks[:3], change.priority)
+
+
+def _restore_reservoir(state: TableState, found: Found, saved: dict[str, Any]) -> None:
+    contents, settings, sample = state.contents, state.meta.settings.reservoir, None
+    if settings is not None:
+        threshold = saved.get("threshold")
+        logged = found.log.meta.settings.reservoir if found.log.meta else settings
+        # A crash in the middle of `configure` leaves a threshold on the keys of the old settings.
+        if (
+            threshold is None
+            or logged is None
+            or (logged.splice, logged.seed) != (settings.splice, settings.seed)
+        ):
+            threshold = NO_THRESHOLD
+        sample = SpliceSample(settings, state.meta.id, threshold, state.counters.shards)
+    contents.release(*contents.long_term.refill(sample, state.meta.barred))
+    contents.drop_unused_patches(list(contents.stored.patches))
+    if sample is not None:
+        size, since = sample.settings.splice, [new.blocks for new in found.log.steps_after_counters]
+        completed = sum(int((blocks.stops // size - blocks.starts // size).sum()) for blocks in since)
+        contents.long_term.offered = max(saved.get("splices_offered", 0) + completed, len(sample))

@@ -11,7 +11,7 @@ from replaysvc.core.shape import Shape, no_window_message
 from replaysvc.engine.maintenance.quarantine import quarantine
 from replaysvc.engine.table.state import TableState
 from replaysvc.engine.table.waiting import Caller, Waiter
-from replaysvc.storage.chunk import ChunkDamage
+from replaysvc.storage.reading import StepsDamaged
 
 
 class Shortage(Exception):
@@ -53,9 +53,9 @@ class Attempts:
         if self._caller.gone:
             raise Closed("The call was cancelled.")
         try:
-            with state.pins.pinned():
+            with state.files.pins.pinned():
                 yield
-        except ChunkDamage as damage:
+        except StepsDamaged as damage:
             state.check_open()
             quarantine(state, damage)
         except Shortage as shortage:
@@ -75,5 +75,8 @@ class Attempts:
             return message
         state = self._state
         with state.locks.reading():
-            steps, longest = state.contents.steps, state.contents.longest(message)
+            steps, longest = (
+                state.contents.steps,
+                state.contents.index.longest(episode=message.within_episode),
+            )
         return no_window_message(f"The {state.label}", message, steps, longest, state.meta.settings.capacity)

@@ -5,60 +5,50 @@ import json
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from replaysvc import codec
 from replaysvc.core import limits, stream_keys
 from replaysvc.core.errors import Unavailable
+from replaysvc.core.ranges import slabs
 from replaysvc.core.schema import Array
 from replaysvc.core.threads import start_thread
-from replaysvc.engine.maintenance.snapshot import saved_state
+from replaysvc.engine.maintenance.snapshot import saved_counters
 from replaysvc.engine.table.messages import describe, stream_state
 from replaysvc.engine.table.state import TableState
 from replaysvc.engine.write import imports
-from replaysvc.engine.write.patching import patched
 from replaysvc.protocol.wire import CopyMessage
-from replaysvc.sampling.index import PAGE, PAGE_BITS
-from replaysvc.storage import chunk_file
-from replaysvc.storage.block import Block
-from replaysvc.storage.chunk import LOST_FILE, Chunk, OpenBlocks
-from replaysvc.storage.chunk_file import ChunkFile
-from replaysvc.storage.directory import ChunkName
+from replaysvc.sampling.index import step_keys
+from replaysvc.sampling.pages import PAGE, PAGE_BITS
+from replaysvc.storage.blocks import FIRST, LAST, STEP_MARK, Blocks
 from replaysvc.storage.format import Damage
-from replaysvc.storage.patch import Patch
+from replaysvc.storage.patch import Patch, over
+from replaysvc.storage.reading import StepsDamaged, index_of
 from replaysvc.v1 import replay_pb2 as pb
 
 # These keep a message within what a server takes in one request.
 _STREAMS_PER_MESSAGE = 1024
 _PIECES_PER_MESSAGE = 32768
+_PARTS_PER_MESSAGE = 4096
 _MESSAGE_BYTES = 4 << 20
 _IDLE_SECONDS = 600
 
 
 class FrozenChunk(NamedTuple):
-    """Sealed files never change and patches only grow, so this stays readable while it is pinned."""
+    """A sealed chunk, or what would become one."""
 
-    name: ChunkName
+    stream: int
+    start: int
     stop: int
-    body: ChunkFile | OpenBlocks
-    patch: Patch | None
-    patch_index: Array | None  # None if the patch could not be read
-
-    @classmethod
-    def of(cls, chunk: Chunk) -> "FrozenChunk":
-        body, patch = chunk.version
-        return cls(chunk.name, chunk.stop, body, patch, _index_of(patch))
+    source: Any
 
 
-def _index_of(patch: Patch | None) -> Array | None:
+def _index_of(patch: Patch) -> Array | StepsDamaged:
     try:
-        return patch.index() if patch else None
-    except (Damage, OSError) as error:
-        if isinstance(error, OSError) and error.errno not in LOST_FILE:
-            raise
-        return None
+        return index_of(patch)
+    except StepsDamaged as damage:
+        return damage
 
 
 class Frozen:
@@ -68,50 +58,64 @@ class Frozen:
         self._state = state
         contents, index = state.contents, state.contents.index
         with state.locks.mutex:
-            patches = [chunk.patch for stream in contents.streams.values() for chunk in stream.chunks]
+            patches = list(contents.stored.patches)
         for patch in patches:  # scanned now, so that no lock is held for it
             _index_of(patch)
         with no_updates, state.locks.mutex, state.locks.reading():
             state.check_open()
             self.info = describe(state)
-            self._counters = json.dumps(saved_state(state))
-            streams = [stream for _, stream in sorted(contents.streams.items())]
-            self.streams = list(map(stream_state, streams))
-            by_name = {(stream.id, stream_keys.tag_of(stream.token)): stream for stream in self.streams}
-            for number, tag, start, stop in state.meta.barred:
-                if copied := by_name.get((number, tag)):
-                    copied.barred.add(start=start, stop=stop)
-            self.chunks = [FrozenChunk.of(chunk) for stream in streams for chunk in stream.chunks]
-            pages = index.all_pages()
-            self._page_keys = index.page_keys[pages]
-            self._priorities = None if index.priorities is None else index.priorities[pages]
+            self._counters = json.dumps(saved_counters(state))
+            slots, starts, stops = contents.everything()
+            streams, meta = contents.streams.listed(slots), state.meta
+            self._located = contents.locate(meta.schema, slots, starts, stops) if meta.schema else None
+            # Patches only grow, so these say how each stands now.
+            self._patch_indexes = {patch: _index_of(patch) for patch in contents.stored.patches}
+            marks, which = contents.marks_of(slots, starts, stops)
+            self._marks = step_keys(which, marks["mark"])
+            self._page_keys = self._priorities = None
+            if index.pages is not None and index.pages.priorities is not None and index.pages.count:
+                pages = index.pages.in_order()
+                self._page_keys, self._priorities = index.pages.keys[pages], index.pages.priorities[pages]
+        self.streams = list(map(stream_state, streams))
+        self._places = {stream.number: place for place, stream in enumerate(streams)}
+        for number, tag, start, stop in meta.barred:
+            if (place := self._places.get(number)) is not None and stream_keys.tag_of(
+                streams[place].key
+            ) == tag:
+                self.streams[place].barred.add(start=start, stop=stop)
+        pieces = (
+            self._located.pieces(meta.settings.grid(self._located.reader.schema)) if self._located else []
+        )
+        self.chunks = [FrozenChunk(streams[which].number, *rest) for which, *rest in pieces]
 
-    def blocks(self, chunk: FrozenChunk) -> list[Block]:
+    def blocks(self, chunk: FrozenChunk) -> Blocks:
         """Read and check a whole chunk, with its updates applied. Raises Damage."""
-        schema, file_name = self._state.schema, chunk.name.file("chunk")
+        assert self._located is not None
+        reader, patches = self._located.reader, []
         try:
-            if isinstance(chunk.body, OpenBlocks):
-                blocks = list(chunk.body.blocks)
-            else:
-                loaded = chunk_file.load(self._state.directory, chunk.name)
-                blocks = loaded.file.blocks(loaded.marks)
-            if chunk.patch is None:
-                return blocks
-            if chunk.patch_index is None:
-                raise Damage(chunk.patch.name, "is damaged or missing")
-            return patched(blocks, chunk.patch, chunk.patch_index, schema)
-        except codec.BadPart as error:
-            raise Damage(file_name, f"has a bad part: {error}") from None
-        except OSError as error:
+            for patch in over(reader.patches.get(chunk.stream, ()), chunk.start, chunk.stop):
+                if isinstance(index := self._patch_indexes[patch], StepsDamaged):
+                    raise index
+                patches.append((patch, index))
+            return reader.blocks(chunk.stream, chunk.source, patches)
+        except (Damage, OSError):
             self._state.check_open()  # the table may have been deleted
             self._state.resources.check_directory()
-            if error.errno not in LOST_FILE:
-                raise
-            raise Damage(file_name, f"or its patch cannot be read: {error.strerror}") from None
+            raise
+
+    def _step_marks(self, blocks: Blocks) -> bytes:
+        start, stop = int(blocks.starts[0]), int(blocks.stops[-1])
+        low, high = step_keys(np.array(self._places[int(blocks.streams[0])]), 2 * np.array([start, stop]))
+        own = self._marks[slice(*self._marks.searchsorted([low, high]))] - low
+        marks = np.zeros(stop - start, STEP_MARK)
+        marks["arrival"] = blocks.arrivals
+        for kind, flag in enumerate((FIRST, LAST)):
+            marks["flags"][own[own % 2 == kind] // 2] |= flag
+        return marks.tobytes()
 
     def priorities(self, stream: int, start: int, stop: int) -> Array | None:
         """None if the table keeps none. Steps that were evicted get any."""
-        if self._priorities is None or not len(self._priorities):
+        if self._priorities is None or self._page_keys is None:
             return None
         positions = np.arange(start, stop)
         pages = self._page_keys.searchsorted(stream << 32 | positions >> PAGE_BITS)
@@ -119,7 +123,7 @@ class Frozen:
         return values
 
     def messages(self, known_damage: Sequence[str] = ()) -> Iterator[CopyMessage]:
-        steps = sum(chunk.stop - chunk.name.start for chunk in self.chunks)
+        steps = sum(chunk.stop - chunk.start for chunk in self.chunks)
         yield pb.CopyPart(info=self.info, counters=self._counters, steps=steps), ()
         for first in range(0, len(self.streams), _STREAMS_PER_MESSAGE):
             yield pb.CopyPart(streams=self.streams[first : first + _STREAMS_PER_MESSAGE]), ()
@@ -141,31 +145,26 @@ class Frozen:
                 yield pb.CopyPart(damage=[f"{self._state.directory.path}/{damage}"]), ()
                 continue
             for group in self.grouped(blocks, limits.REQUEST_BYTES // 2):
-                start, stop = group[0].start, group[-1].stop
-                priorities = self.priorities(chunk.name.stream, start, stop)
+                start, stop = int(group.starts[0]), int(group.stops[-1])
+                priorities = self.priorities(chunk.stream, start, stop)
                 payload = [
-                    b"".join(block.marks for block in group),
+                    self._step_marks(group),
                     b"" if priorities is None else priorities.tobytes(),
-                    *(part for block in group for part in block.parts),
+                    *group.parts.reshape(-1).tolist(),
                 ]
                 yield (
-                    pb.CopyPart(stream=chunk.name.stream, start=start, ends_chunk=stop == chunk.stop),
+                    pb.CopyPart(stream=chunk.stream, start=start, ends_chunk=stop == chunk.stop),
                     payload,
                 )
         yield pb.CopyPart(last=True), ()
 
-    def grouped(self, blocks: list[Block], decoded_bytes: int) -> Iterator[list[Block]]:
+    def grouped(self, blocks: Blocks, decoded_bytes: int) -> Iterator[Blocks]:
         """Neighbouring blocks in groups of bounded size."""
-        max_steps = decoded_bytes // max(1, self._state.schema.step_bytes)
-        group: list[Block] = []
-        size = parts = 0
-        for block in blocks:
-            size, parts = size + block.size, parts + len(block.parts)
-            if group and (size > _MESSAGE_BYTES or parts > 4096 or block.stop - group[0].start > max_steps):
-                yield group
-                group, size, parts = [], block.size, len(block.parts)
-            group.append(block)
-        yield group
+        shares = np.maximum(
+            blocks.sizes().sum(axis=1) / _MESSAGE_BYTES, blocks.parts.shape[1] / _PARTS_PER_MESSAGE
+        )
+        shares = np.maximum(shares, blocks.counts * self._state.schema.step_bytes / decoded_bytes)
+        return map(blocks.take, slabs(shares, 1))
 
 
 class Backup:
@@ -177,7 +176,7 @@ class Backup:
         self._closed = threading.Event()
         self._active = True
         with contextlib.ExitStack() as pin:
-            pin.enter_context(state.pins.pinned())
+            pin.enter_context(state.files.pins.pinned())
             self._messages = Frozen(state, no_updates).messages()
             start_thread("backup", self._close_when_idle)
             self._pin = pin.pop_all()

@@ -5,14 +5,15 @@ import threading
 from collections import OrderedDict
 from collections.abc import Iterator
 
+import numpy as np
+
 from replaysvc.core.locks import requires
+from replaysvc.core.ranges import changes, groups
+from replaysvc.core.schema import Array
 from replaysvc.core.shape import Shape
 from replaysvc.engine.maintenance.maintainer import Maintainer
-from replaysvc.engine.read.request import DrawRequest, Served, WindowRequest
+from replaysvc.engine.read.request import DrawRequest, Picked, Served, WindowRequest
 from replaysvc.engine.table.state import TableState
-from replaysvc.engine.table.streams import Stream
-from replaysvc.sampling.queue import next_valid
-from replaysvc.sampling.valid import ValidWindows
 
 _REMEMBERED_BATCHES = 64
 _REMEMBERED_BYTES = 32 << 20
@@ -44,27 +45,20 @@ class Consumer:
         state, streams = self._state, self._state.contents.streams
         with state.locks.mutex:
             with state.locks.writing():
-                valid = state.selection.windows(request.shape).valid
-                for number, start in zip(
-                    served.rows.streams.tolist(), served.rows.starts.tolist(), strict=True
-                ):
-                    if stream := streams.get(number):
-                        _drop_before(state, stream, start)
-                        state.contents.trim(stream, start + request.stride)
-                        stream.served = start + request.length
-                        _drop_unservable(state, stream, valid)
-                while streams.newly_closed:
-                    _drop_unservable(state, streams.newly_closed.pop(), valid)
+                slots = _drop_served(state, request, served.rows)
+                slots = np.union1d(slots, streams.newly_closed.nonzero()[0])
+                streams.newly_closed[slots] = False
+                _drop_before(state, slots, _servable_from(state, slots, request.shape))
                 state.writer_needs_room = False
             # Logged before the reply, so that a restart does not serve these again.
             with contextlib.suppress(OSError):
-                self._maintainer.log_changes()
+                self._maintainer.committer.log_changes()
         state.writers.signal.notify()
         if request.request_id:
             self._remember(request.request_id, served)
 
     def _remember(self, request_id: bytes, served: Served) -> None:
-        served.rows.chunks, remembered = [], self.remembered
+        remembered = self.remembered
         remembered[request_id] = served
         self._remembered_bytes += _size(served)
         while len(remembered) > _REMEMBERED_BATCHES or (
@@ -80,24 +74,47 @@ def _size(served: Served) -> int:
 @requires("mutex", "write")
 def make_room(state: TableState, shape: Shape) -> None:
     """A draw that cannot be served drops steps only if a writer needs the room, and no more than that."""
+    contents, index = state.contents, state.contents.index
     if state.writer_needs_room:
-        valid = state.selection.windows(shape).valid
-        with contextlib.closing(state.contents.eviction_order.oldest_first()) as streams:
-            for _, stream in streams:
-                if state.contents.steps < state.meta.settings.capacity:
-                    state.writer_needs_room = False
-                    break
-                _drop_unservable(state, stream, valid)
+        slots = (index.first < index.next).nonzero()[0]
+        slots = slots[index.arrivals(slots, index.first[slots]).argsort()]
+        positions = _servable_from(state, slots, shape)
+        which, starts, stops = index.fifo_spans(slots, 0, positions)
+        freed = np.bincount(which, stops - starts, len(slots))
+        needed = freed.cumsum() - freed <= contents.steps - state.meta.settings.capacity
+        _drop_before(state, slots[needed], positions[needed])
+        state.writer_needs_room = contents.steps >= state.meta.settings.capacity
 
 
-def _drop_unservable(state: TableState, stream: Stream, valid: ValidWindows) -> None:
-    """Drop the leading steps that begin no window, and a closed stream's short tail."""
-    start = next_valid(valid, stream.number, stream.first, stream.next)
-    _drop_before(
-        state, stream, stream.next if stream.closed and start + valid.shape.length > stream.next else start
+def _drop_served(state: TableState, request: WindowRequest, rows: Picked) -> Array:
+    """Evict each window's stride and whatever was skipped before it. Return the streams' slots."""
+    index, streams = state.contents.index, state.contents.streams
+    order = np.lexsort((rows.starts, rows.streams))
+    slots, starts = index.slots(rows.streams[order]), rows.starts[order]
+    slots, starts = slots[slots > 0], starts[slots > 0]
+    firsts, counts = groups(begins := changes(slots))
+    skipped_from = np.where(begins, streams.served[slots], np.roll(starts, 1) + request.length)
+    state.counters.dropped += index.count_in_fifo(slots, skipped_from, starts)
+    slots, last = slots[firsts], starts[firsts + counts - 1]
+    state.contents.trim(slots, last + request.stride)
+    streams.served[slots] = last + request.length
+    return slots
+
+
+def _servable_from(state: TableState, slots: Array, shape: Shape) -> Array:
+    """Each stream's first step that may yet begin a window. A closed stream's short tail has none."""
+    index = state.contents.index
+    starts = state.selection.windows(shape).valid.next_starts(slots, index.first[slots])
+    return np.where(
+        state.contents.streams.closed[slots] & (starts + shape.length > index.next[slots]),
+        index.next[slots],
+        starts,
     )
 
 
-def _drop_before(state: TableState, stream: Stream, position: int) -> None:
-    state.counters.dropped += stream.count_stored(max(stream.first, stream.served), position)
-    state.contents.trim(stream, position)
+def _drop_before(state: TableState, slots: Array, positions: Array) -> None:
+    state.counters.dropped += state.contents.index.count_in_fifo(
+        slots, state.contents.streams.served[slots], positions
+    )
+    moved = positions > state.contents.index.first[slots]
+    state.contents.trim(slots[moved], positions[moved])

@@ -1,5 +1,7 @@
 """What one shard would bring to a draw, so that a client can share a batch out among several."""
 
+import numpy as np
+
 from replaysvc.core.shape import Shape
 from replaysvc.engine.read.attempts import Attempts
 from replaysvc.engine.read.picker import Picker
@@ -29,13 +31,13 @@ def measure(
         found.info.CopyFrom(describe(state))
         found.balance = state.selection.balance
         if not shape.length:  # a writer asks, to learn its share of the room
-            found.writers = sum(stream.writer is not None for stream in contents.streams.values())
+            found.writers = len(np.unique(contents.streams.holders)) - 1  # calls; slot 0 has none
             return found
         sources = picker.sources(shape)
         found.counts[:] = sources.counts
         found.masses[:], found.ranks[:] = zip(*sources.masses(), strict=True)
         found.possible[:] = sources.possible() if asked.wants_possible else ()
-        found.longest = contents.longest(shape) if asked.wants_longest else 0
+        found.longest = contents.index.longest(episode=shape.within_episode) if asked.wants_longest else 0
         if (queue := picker.online_queue(request, shape)) and (windows := sources.sides[0]):
             found.fresh = len(queue.peek(windows.valid, request.batch_size))
         return found

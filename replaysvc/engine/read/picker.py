@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import AbstractContextManager
 
 import numpy as np
@@ -19,12 +19,13 @@ from replaysvc.engine.read.consumer import make_room
 from replaysvc.engine.read.request import DrawRequest, Picked, Plan
 from replaysvc.engine.table.state import TableState
 from replaysvc.sampling.draw import Drawn, Sources
-from replaysvc.sampling.queue import Cursor, OnlineQueue
-from replaysvc.sampling.selectors.protocol import Unserved
+from replaysvc.sampling.index import split_keys
+from replaysvc.sampling.queue import OnlineQueue
 from replaysvc.storage import journal
-from replaysvc.storage.chunk import ChunkDamage
+from replaysvc.storage.reading import StepsDamaged
 
 _AGES_KEPT = 64
+_NONE = np.empty(0, np.int64)
 
 
 class Picker:
@@ -73,7 +74,7 @@ class Picker:
         return Sources(sides, [fraction for fraction, _ in settings.selector.components()], reservoir)
 
     def no_window(self, shape: Shape) -> Shortage:
-        return Shortage(shape, max(1, shape.length - self._state.contents.longest(Shape(shape.length))))
+        return Shortage(shape, max(1, shape.length - self._state.contents.index.longest(episode=False)))
 
     def _check_limiter(self, request: DrawRequest, cost: int) -> None:
         state = self._state
@@ -94,7 +95,7 @@ class Picker:
     @requires("read")
     def pick(self, request: DrawRequest, shape: Shape, stride: int, *, distinct: bool = False) -> Picked:
         """Call within `locked`. `stride` is the steps of each row that count as sampled."""
-        state, index = self._state, self._state.contents.index
+        state = self._state
         selector, plan, sources = state.meta.settings.selector, request.plan, self.sources(shape)
         consuming = selector.consumes and not request.evaluation
         if not sources.count:
@@ -103,45 +104,39 @@ class Picker:
             self._check_limiter(request, request.batch_size * stride)
 
         # Fresh windows from the online queue come first, and the selector fills the rest.
-        fresh: list[tuple[int, int]] = []
+        fresh = _NONE
         queue = self.online_queue(request, shape)
         if queue and (windows := sources.sides[0]):
             fresh = queue.peek(windows.valid, request.batch_size - (len(plan.sources) if plan else 0))
         rng = np.random.default_rng(list(request.seed)) if request.seed else self._rng
         rows = request.batch_size - len(fresh)
         chosen = _follow(plan, sources, rows, rng) if plan else sources.choose(rows, rng)
-        with self._unserved(stride) if consuming else contextlib.nullcontext() as unserved:
-            drawn = sources.draw_distinct(rows, rng) if distinct else sources.draw(chosen, rng, unserved)
+        drawn = (
+            sources.draw_distinct(rows, rng) if distinct else sources.draw(chosen, rng, stride * consuming)
+        )
         if drawn is None:
             raise too_few_distinct(rows, state.label, sources.count, min(sources.count_possible(), rows - 1))
-        if len(drawn.slots) < rows:
-            raise self._too_few_unserved(request, shape, stride, len(drawn.slots))
+        if len(drawn.ends) < rows:
+            raise self._too_few_unserved(request, shape, stride, len(drawn.ends))
 
-        streams, ends = index.locate(drawn.slots)
         priorities = selector.prioritized
         beta = 0.0 if priorities is None else priorities.beta if request.beta is None else request.beta
         per_row = [
-            streams,
-            ends if shape.frame_stack else ends - (shape.length - 1),
             drawn.probability,
             importance_weights(drawn.probability, beta),
             drawn.sources >= sources.components,
         ]
-        if queue and fresh:
-            queue.take(fresh, shape.length)
-            per_row = [np.concatenate(pair) for pair in zip(_not_by_chance(fresh), per_row, strict=True)]
+        slots, ends = split_keys(np.concatenate((fresh, drawn.ends)))
+        if queue and len(fresh):
+            queue.take(fresh)
+            per_row = [np.concatenate(pair) for pair in zip(_not_by_chance(len(fresh)), per_row, strict=True)]
         if not request.evaluation:
             self._zero_priorities(drawn, selector.zeroing(), shape)
             self._charge(request, request.batch_size * stride)
-            if not consuming:
-                self._note_ages(drawn, fresh, shape)
-        return self._picked(*per_row, online_rows=len(fresh))
-
-    @contextlib.contextmanager
-    def _unserved(self, stride: int) -> Iterator[Unserved]:
-        """Each stream's cursor, oldest first. That is its first step, since served steps are evicted."""
-        with contextlib.closing(self._state.contents.eviction_order.oldest_first()) as streams:
-            yield Unserved((Cursor(s.number, s.first, s.next, arrival) for arrival, s in streams), stride)
+            if state.resources.watched and not consuming:
+                self._note_ages(slots[:_AGES_KEPT], ends[:_AGES_KEPT])
+        starts = ends if shape.frame_stack else ends - (shape.length - 1)
+        return self._picked(slots, starts, *per_row, online_rows=len(fresh))
 
     def _too_few_unserved(self, request: DrawRequest, shape: Shape, stride: int, found: int) -> Shortage:
         state, wanted = self._state, request.batch_size
@@ -152,33 +147,27 @@ class Picker:
             (wanted - found - 1) * stride + min(stride, 32),
         )
 
-    def _note_ages(self, drawn: Drawn, fresh: list[tuple[int, int]], shape: Shape) -> None:
-        """For the web page. A batch's first rows are enough to show how ages are spread."""
-        index = self._state.contents.index
-        slots = [index.slot(stream, start + shape.length - 1) for stream, start in fresh[:_AGES_KEPT]]
-        arrivals = index.arrivals.take(slots + drawn.slots[: _AGES_KEPT - len(slots)].tolist())
-        self._state.selection.sampled_ages.append(index.next_arrival - 1 - arrivals)
+    def _note_ages(self, slots: Array, ends: Array) -> None:
+        """For the web page. A batch's first rows, and estimates, are enough to show how ages are spread."""
+        contents = self._state.contents
+        arrivals = contents.arrivals.at(slots, ends, exact=False)
+        self._state.selection.sampled_ages.append(contents.index.next_arrival - 1 - arrivals)
 
     @requires("read")
-    def at(self, stream: int, start: int) -> Picked:
-        """The one row that starts there."""
-        return self._picked(*_not_by_chance([(stream, start)]), online_rows=0)
+    def at(self, slots: Array, starts: Array) -> Picked:
+        """The rows that start there."""
+        return self._picked(slots, starts, *_not_by_chance(len(slots)), online_rows=0)
 
-    def _picked(self, *per_row: Array, online_rows: int) -> Picked:
-        numbers, starts, probability, weight, long_term = per_row
-        streams = [self._state.contents.streams[number] for number in numbers.tolist()]
-        tags = np.array([stream.tag for stream in streams], np.int64)
-        ids, online = (
-            step_ids.pack(self._state.meta.id, numbers, tags, starts),
-            np.arange(len(starts)) < online_rows,
-        )
-        return Picked(
-            numbers, starts, [s.chunks for s in streams], ids, probability, weight, online, long_term
-        )
+    def _picked(self, slots: Array, starts: Array, *per_row: Array, online_rows: int) -> Picked:
+        contents, (probability, weight, long_term) = self._state.contents, per_row
+        numbers, online = contents.index.numbers.take(slots), np.arange(len(starts)) < online_rows
+        ids = step_ids.pack(self._state.meta.id, numbers, contents.streams.tags(slots), starts)
+        return Picked(numbers, starts, slots, ids, probability, weight, online, long_term)
 
     def _charge(self, request: DrawRequest, steps: int) -> None:
         state = self._state
         state.selection.charge(steps, math.copysign(request.plan.charge, steps) if request.plan else steps)
+        state.alarm.soon()  # for the counters
         if state.selection.limiter:
             state.writers.signal.notify()
 
@@ -187,7 +176,7 @@ class Picker:
         """Take the charge back if the picked batch cannot be read."""
         try:
             yield
-        except (ChunkDamage, OSError):
+        except (StepsDamaged, OSError):
             if not request.evaluation:
                 with self.locks.writing():
                     self._charge(request, -request.batch_size * stride)
@@ -197,21 +186,21 @@ class Picker:
         state, index = self._state, self._state.contents.index
         if not any(zeroing):
             return
-        streams, ends = index.locate(drawn.slots[np.array(zeroing)[drawn.sources % len(zeroing)]])
-        span = 1 if shape.frame_stack else shape.length
-        streams, positions = streams.repeat(span), (ends[:, None] - np.arange(span)).reshape(-1)
-        update = journal.Priorities(streams, positions, np.zeros(len(positions), np.float32))
-        state.selection.set_priorities(index.slots(streams, positions), update.values)
+        slots, ends = split_keys(drawn.ends[np.array(zeroing)[drawn.sources % len(zeroing)]])
+        numbers, span = index.numbers[slots], 1 if shape.frame_stack else shape.length
+        update = journal.Priorities(
+            numbers, ends + 1 - span, ends + 1, np.zeros(len(ends) * span, np.float32)
+        )
+        positions = (ends[:, None] - np.arange(span)).reshape(-1)
+        state.selection.set_priorities(numbers.repeat(span), positions, update.values)
         try:
             state.log.append([journal.priorities_entry(update)])
         except OSError:
             state.wants_snapshot = True  # sampling must go on while the disk is full
 
 
-def _not_by_chance(windows: Sequence[tuple[int, int]]) -> list[Array]:
-    streams, starts = np.array(windows, np.int64).T
-    count = len(windows)
-    return [streams, starts, np.ones(count), np.ones(count, np.float32), np.zeros(count, bool)]
+def _not_by_chance(count: int) -> list[Array]:
+    return [np.ones(count), np.ones(count, np.float32), np.zeros(count, bool)]
 
 
 def _follow(plan: Plan, sources: Sources, rows: int, rng: np.random.Generator) -> Array:

@@ -8,7 +8,6 @@ from replaysvc.codec import Run
 from replaysvc.core import limits
 from replaysvc.core.schema import Array, Column
 from replaysvc.core.shape import Shape
-from replaysvc.storage.chunk_series import ChunkSeries
 
 _MAX_WAIT_SECONDS = 60
 
@@ -53,6 +52,7 @@ class WindowRequest:
     within_episode: bool = False
     request_id: bytes = b""
     nested_keys: bool = False
+    added_fields: bool = False
 
     def __post_init__(self) -> None:
         limits.check_int("A window's length", self.length, 1, limits.BATCH_STEPS)
@@ -72,11 +72,11 @@ class WindowRequest:
 
 @dataclass
 class Picked:
-    """A batch's rows. `chunks` has each row's stream as it was when the row was picked."""
+    """A batch's rows. Their `slots` hold only for as long as the lock under which they were picked."""
 
     streams: Array
     starts: Array
-    chunks: list[ChunkSeries]
+    slots: Array
     step_ids: bytes
     probability: Array
     weight: Array

@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from replaysvc.core import limits
 from replaysvc.core.errors import InvalidRequest
 from replaysvc.core.rate_limit import batches_ahead
@@ -12,6 +14,7 @@ from replaysvc.engine.read.picker import Picker
 from replaysvc.engine.read.request import ColumnRuns, DrawRequest, Picked, Served, WindowRequest
 from replaysvc.engine.read.window_reader import WindowReader, plan_columns
 from replaysvc.engine.table.state import TableState
+from replaysvc.engine.table.stored import Located
 from replaysvc.engine.table.waiting import Caller
 
 _PREFETCH = 4
@@ -31,14 +34,14 @@ class Sampler:
                 with attempts.next(), self._consumer.turn(request.draw) as consuming:
                     if consuming and (served := self._consumer.remembered.get(request.request_id)):
                         return served
-                    rows, columns = self._pick(request, consuming)
+                    rows, located, columns = self._pick(request, consuming)
                     with self._picker.refunding(request.draw, request.stride):
-                        served = self._read(rows, request.length, columns)
+                        served = self._read(rows, located, request.length, columns)
                     if consuming:
                         self._consumer.consume(request, served)
                     return served
 
-    def _pick(self, request: WindowRequest, consuming: bool) -> tuple[Picked, list[ColumnRuns]]:
+    def _pick(self, request: WindowRequest, consuming: bool) -> tuple[Picked, Located, list[ColumnRuns]]:
         picker = self._picker
         with picker.locked(request.draw) as settings:
             if consuming != (settings.selector.consumes and not request.draw.evaluation):
@@ -47,7 +50,11 @@ class Sampler:
                 picker.sources(request.shape)  # refuses windows that can never be served
                 raise picker.no_window(request.shape)
             columns = self._plan(request)
-            return picker.pick(request.draw, request.shape, request.stride), columns
+            rows = picker.pick(request.draw, request.shape, request.stride)
+            return rows, self._locate(rows, request.length), columns
+
+    def _locate(self, rows: Picked, length: int) -> Located:
+        return self._state.contents.locate(self._state.schema, rows.slots, rows.starts, rows.starts + length)
 
     def prefetch_allowance(self, request: WindowRequest) -> int:
         """How many such batches a learner may draw ahead."""
@@ -68,12 +75,18 @@ class Sampler:
         keys, context_keys = request.keys, request.context_keys
         if request.nested_keys:
             keys, context_keys = schema.covered(keys), schema.covered(context_keys)
-        columns = plan_columns(schema, keys, context_keys, request.length, request.context)
+        columns = plan_columns(
+            schema if keys or request.added_fields else schema.original,
+            keys,
+            context_keys,
+            request.length,
+            request.context,
+        )
         limits.check_batch(rows, request.length, rows * sum(c.steps * c.column.row_bytes for c in columns))
         return columns
 
-    def _read(self, rows: Picked, length: int, columns: list[ColumnRuns]) -> Served:
-        self._reader.read(list(zip(rows.chunks, rows.starts.tolist(), strict=True)), length, columns)
+    def _read(self, rows: Picked, located: Located, length: int, columns: list[ColumnRuns]) -> Served:
+        self._reader.read(located, rows.starts, length, columns)
         return Served(rows, columns)
 
     def read(
@@ -85,25 +98,34 @@ class Sampler:
         caller: Caller,
         *,
         nested_keys: bool = False,
+        added_fields: bool = False,
     ) -> Served:
         if stop <= start:
             raise InvalidRequest(f"A range to read must start before it stops; got {start} to {stop}.")
-        request = WindowRequest(DrawRequest(1), stop - start, keys=keys, nested_keys=nested_keys)
+        request = WindowRequest(
+            DrawRequest(1), stop - start, keys=keys, nested_keys=nested_keys, added_fields=added_fields
+        )
 
         with Attempts(self._state, caller, 0) as attempts:
             while True:
                 with attempts.next():
-                    return self._read(self._locate(number, start, stop), stop - start, self._plan(request))
+                    with self._state.locks.reading():
+                        rows = self._at(number, start, stop)
+                        located, columns = self._locate(rows, stop - start), self._plan(request)
+                    return self._read(rows, located, stop - start, columns)
 
-    def _locate(self, number: int, start: int, stop: int) -> Picked:
-        state, contents = self._state, self._state.contents
-        with state.locks.reading():
-            stream = contents.streams.get(number)
-            if stream is None:
-                raise InvalidRequest(f"The {state.label} has no stream {number}; see table.streams().")
-            if stop > stream.next or contents.index.count_held(number, start, stop) != stop - start:
-                raise InvalidRequest(
-                    f"Stream {number} of {state.label} does not hold all of the steps {start} to {stop}: "
-                    f"its live ranges are {stream.live_spans()[:8]}."
-                )
-            return self._picker.at(number, start)
+    def _at(self, number: int, start: int, stop: int) -> Picked:
+        state, index = self._state, self._state.contents.index
+        slots = index.slots(np.array([min(number, 1 << 62)]))
+        if not slots[0]:
+            raise InvalidRequest(f"The {state.label} has no stream {number}; see table.streams().")
+        if (
+            stop > int(index.next[slots[0]])
+            or state.contents.count_held(slots, np.array([start]), np.array([stop]))[0] != stop - start
+        ):
+            _, starts, stops = index.fifo_spans(slots, 0)
+            raise InvalidRequest(
+                f"Stream {number} of {state.label} does not hold all of the steps {start} to {stop}: "
+                f"its live ranges are {list(zip(starts.tolist(), stops.tolist(), strict=True))[:8]}."
+            )
+        return self._picker.at(slots, np.array([start]))

@@ -14,9 +14,8 @@ from replaysvc.engine.read.attempts import Attempts
 from replaysvc.engine.read.picker import Picker
 from replaysvc.engine.read.request import DrawRequest, Picked
 from replaysvc.engine.table.state import TableState
+from replaysvc.engine.table.stored import Located
 from replaysvc.engine.table.waiting import Caller
-from replaysvc.sampling.index import FIRST, IN_FIFO, IN_RESERVOIR, LAST
-from replaysvc.storage.chunk_series import ChunkSeries
 from replaysvc.storage.row_cache import RowCache
 
 
@@ -52,7 +51,7 @@ class _Reach(NamedTuple):
 
     steps: Array  # k: the rewards that it sums
     ends_episode: Array
-    episode_start: Array  # or an earlier position, if the episode began before the stacked frames
+    episode_start: Array  # or 0, if that has been evicted
 
 
 class TransitionSampler:
@@ -86,8 +85,12 @@ class TransitionSampler:
             limits.check_batch(count, span, count * size)
             rows = picker.pick(request.draw, shape, 1, distinct=request.distinct)
             reach = self._reach(rows, request)
+            earliest = np.maximum(rows.starts - request.frame_stack, reach.episode_start)
+            located = state.contents.locate(state.schema, rows.slots, earliest, rows.starts + reach.steps)
         with picker.refunding(request.draw, 1):
-            return self._gather(request, rows, reach, observed, acted, reward, terminal)
+            return self._gather(
+                request, rows, reach, _Gatherer(state, located), observed, acted, reward, terminal
+            )
 
     def _scalar(self, name: str) -> Field:
         field = self._state.schema.field(name)
@@ -97,33 +100,29 @@ class TransitionSampler:
 
     def _reach(self, rows: Picked, request: TransitionRequest) -> _Reach:
         """A row's position is that of the step after its observation."""
-        index, stack = self._state.contents.index, request.frame_stack
-        positions = rows.starts[:, None] + np.arange(-stack - 1, request.n_step + 1)
-        flags = index.flags.take(index.slots(rows.streams[:, None], np.maximum(positions, 0)))
-        begins = (flags[:, 1 : stack + 1] & FIRST > 0) | (flags[:, :stack] & LAST > 0)
-        began = np.where(begins, positions[:, 1 : stack + 1], 0).max(axis=1)
-        ahead = flags[:, stack + 1 :]
-        ends = (ahead[:, :-1] & LAST > 0) | (ahead[:, 1:] & FIRST > 0)
-        holder = np.where(rows.long_term, IN_RESERVOIR, IN_FIFO)[:, None]
-        stops = ends | (ahead[:, 1:] & holder == 0)
-        if reservoir := self._state.meta.settings.reservoir:
-            stops |= rows.long_term[:, None] & (positions[:, stack + 2 :] % reservoir.splice == 0)
-        stops[:, -1] = True
-        last = stops.argmax(axis=1)
-        return _Reach(last + 1, ends[np.arange(len(last)), last], began)
+        index, starts = self._state.contents.index, rows.starts
+        began, ends = index.episode_around(rows.slots, starts)
+        stops = np.minimum(np.minimum(ends, starts + request.n_step), index.next.take(rows.slots))
+        if request.n_step > 1:  # its first step is held, and the others must be so on the same side
+            gaps = index.gaps.overlapping(rows.slots, starts, np.where(rows.long_term, starts, stops))
+            np.minimum.at(stops, gaps.which, gaps.starts)
+            if reservoir := self._state.meta.settings.reservoir:
+                splice_ends = starts - starts % reservoir.splice + reservoir.splice
+                stops = np.where(rows.long_term, np.minimum(stops, splice_ends), stops)
+        return _Reach(stops - starts, stops == ends, np.maximum(began, 0))
 
     def _gather(
         self,
         request: TransitionRequest,
         rows: Picked,
         reach: _Reach,
+        gather: "_Gatherer",
         observed: list[Field],
         acted: list[Field],
         reward: Field,
         terminal: Field | None,
     ) -> ServedTransitions:
         count, stack, n_step = len(rows.starts), request.frame_stack, request.n_step
-        gather = _Gatherer(self._state, rows)
         own = np.arange(count)
         at, final = rows.starts - 1, rows.starts + reach.steps - 1
 
@@ -176,25 +175,27 @@ def _bytes_of(field: Field, columns: dict[int, Array]) -> Array:
 class _Gatherer:
     """Fetches single rows of the streams that one batch picked."""
 
-    def __init__(self, state: TableState, rows: Picked) -> None:
+    def __init__(self, state: TableState, located: Located) -> None:
         self._state = state
-        self._streams = rows.streams
-        self._chunks: dict[int, ChunkSeries] = dict(zip(rows.streams.tolist(), rows.chunks, strict=True))
+        self._located = located
 
     def columns(self, fields: Sequence[Field], owners: Array, positions: Array) -> dict[int, Array]:
         """The columns that hold `fields`, at `positions` in the streams of the batch's rows `owners`."""
-        streams = self._streams[owners]
-        return {index: self._column(index, streams, positions) for index in {f.column for f in fields}}
+        return {index: self._column(index, owners, positions) for index in {f.column for f in fields}}
 
-    def _column(self, index: int, streams: Array, positions: Array) -> Array:
-        state, schema = self._state, self._state.schema
-        row_bytes, unit = schema.columns[index].row_bytes, schema.block_steps
+    def _column(self, index: int, owners: Array, positions: Array) -> Array:
+        state, located, schema = self._state, self._located, self._located.reader.schema
+        row_bytes, unit, streams = (
+            schema.columns[index].row_bytes,
+            schema.block_steps,
+            located.numbers[owners],
+        )
 
-        def load(stream: int, position: int) -> tuple[Array, int]:
-            chunk = self._chunks[stream].overlapping(position, position + 1)[0]
+        def load(row: int, position: int) -> tuple[Array, int]:
+            start, stop, source = located.around(owners.item(row), position)
             aligned = position - position % unit
-            start, stop = max(aligned, chunk.start), min(aligned + unit, chunk.stop)
-            return chunk.rows(schema.columns[index], start, stop), start
+            start, stop = max(aligned, start), min(aligned + unit, stop)
+            return located.reader.rows(streams.item(row), source, schema.columns[index], start, stop), start
 
         if any(state.meta.settings.is_mutable(field.name) for field in schema.columns[index].fields):
             cache = RowCache(row_bytes, unit, 0)  # rows that may be rewritten are never kept

@@ -1,11 +1,14 @@
 """Reads the runs of windows that were picked. No lock is held, only a pin."""
 
+import contextlib
 import time
 from collections.abc import Sequence
 
-from replaysvc.core.schema import Schema
+from replaysvc.core.schema import Array, Schema
 from replaysvc.engine.read.request import ColumnRuns
-from replaysvc.storage.chunk_series import ChunkSeries
+from replaysvc.engine.table.stored import Located, Piece
+from replaysvc.storage.format import Damage
+from replaysvc.storage.reading import HeadBlocks
 
 _COLD_SECONDS = 150e-6  # a read from the page cache takes a tenth of this
 
@@ -25,27 +28,29 @@ class WindowReader:
     def __init__(self) -> None:
         self._cold = False
 
-    def read(self, windows: Sequence[tuple[ChunkSeries, int]], length: int, out: list[ColumnRuns]) -> None:
-        """Append the runs of each (stream's chunks, start) to the columns of `out`."""
-        pieces = []
-        for chunks, start in windows:
-            position, stop = start, start + length
-            for chunk in chunks.overlapping(start, stop):
-                if chunk.start > position:
-                    break
-                end = stop if stop < chunk.stop else chunk.stop
-                pieces.append((chunk, start, position, end))
-                position = end
-            if position != stop:
-                raise AssertionError("the index holds a window that the chunks do not")
+    def read(self, located: Located, starts: Array, length: int, out: list[ColumnRuns]) -> None:
+        """Append the runs of each window to the columns of `out`."""
+        pieces, origins, numbers = located.pieces(), starts.tolist(), located.numbers.tolist()
+        if sum(high - low for _, low, high, _ in pieces) != length * len(origins):
+            raise AssertionError("the index holds a window that is not stored")
         began = time.perf_counter()
         if self._cold:
-            # The last batch waited for the disk, so have it fetch all of this one at once.
-            for chunk, start, low, high in pieces:
-                for column, steps, _ in out:
-                    if low < start + steps:
-                        chunk.will_read(column.index, low, min(high, start + steps))
+            _fetch_ahead(located, pieces, origins, out)
         wanted = [(column.index, column.row_bytes, steps, runs) for column, steps, runs in out]
-        for chunk, start, low, high in pieces:
-            chunk.read(wanted, start, low, high)
+        read = located.reader.read
+        for which, low, high, source in pieces:
+            read(numbers[which], source, wanted, origins[which], low, high)
         self._cold = time.perf_counter() - began > _COLD_SECONDS * len(pieces) * len(out)
+
+
+def _fetch_ahead(located: Located, pieces: list[Piece], origins: list[int], out: list[ColumnRuns]) -> None:
+    """The last batch waited for the disk, so have it fetch all headers at once, and then all parts."""
+    sealed = [(located.reader.segments[p[3][3]], *p) for p in pieces if not isinstance(p[3], HeadBlocks)]
+    with contextlib.suppress(Damage, OSError):  # the read itself will report it
+        for segment, *_, row in sealed:
+            segment.will_open(row)
+        for segment, which, low, high, row in sealed:
+            chunk = segment.chunk(row)
+            for column, steps, _ in out:
+                if low < origins[which] + steps and column.index < chunk.columns:
+                    chunk.will_read(column.index, low, min(high, origins[which] + steps))

@@ -1,10 +1,15 @@
-"""How a table's capacity and `max_bytes` are divided among its steps, its log and its unsealed chunks."""
+"""How a table's capacity and `max_bytes` are divided among its steps, its head, its log and its garbage."""
 
 from replaysvc.core.locks import requires
 from replaysvc.core.shares import share_of
 from replaysvc.engine.table.state import TableState
 
-_MAX_LOG_SLACK = 16 << 20
+_LOG_SLACK = 16 << 20
+_MIN_SEGMENT, _MAX_SEGMENT = 4 << 20, 64 << 20
+# What may be left over once a table is quiet, or flushed.
+_SETTLED_LOG_SLACK, _SETTLED_GARBAGE = 32 << 10, 64 << 10
+# Of `max_bytes`, the head may take one part in so many, and outdated records and garbage each half of that.
+_PARTS = 16
 
 
 def own_capacity(state: TableState) -> int:
@@ -17,28 +22,57 @@ def _own_bytes(state: TableState) -> int | None:
     return whole and share_of(whole, state.counters.shards)
 
 
-def log_slack(state: TableState) -> int:
-    """The bytes of outdated records that the log may hold."""
-    return min(_MAX_LOG_SLACK, own // 8) if (own := _own_bytes(state)) else _MAX_LOG_SLACK
+def _within(state: TableState, size: int, parts: int) -> int:
+    return min(size, own // parts) if (own := _own_bytes(state)) else size
 
 
-def open_limit(state: TableState) -> int:
-    """The bytes of unsealed chunks at which writers wait."""
-    share = state.resources.open_share()
-    return min(share, own // 8) if (own := _own_bytes(state)) else share
+def head_limit(state: TableState) -> int:
+    """The memory of the head at which writers wait."""
+    return _within(state, state.resources.head_share(), _PARTS)
 
 
-def overhead_bytes(state: TableState) -> int:
-    """About what a snapshot in the log holds besides steps."""
-    contents = state.contents
-    priorities = 0 if contents.index.priorities is None else 4 * contents.chunks.steps
-    return 2048 + 80 * len(contents.streams) + 48 * contents.chunks.count + priorities
+def segment_size(state: TableState) -> int:
+    """From this size on, a segment takes no more. Rewritten chunks die in no order, and get small ones."""
+    size = 0 if state.meta.settings.mutable else min(state.contents.stored.bytes // 32, _MAX_SEGMENT)
+    return _within(state, max(size, _MIN_SEGMENT), 4 * _PARTS) + 1
+
+
+def garbage_limit(state: TableState, *, settled: bool = False) -> int:
+    """The bytes of dead chunks that segments may hold."""
+    least = _SETTLED_GARBAGE if settled else _MIN_SEGMENT
+    return _within(state, max(state.contents.stored.chunks.bytes // 8, least), 2 * _PARTS)
+
+
+def log_excess(state: TableState, *, settled: bool = False) -> float:
+    """More than 1 once the log should be rewritten.
+
+    Waiting until half of it is outdated keeps the cost of rewriting in proportion to what was written.
+    """
+    head, pages = state.contents.stored.head, state.contents.index.pages
+    needed = head.bytes + 2 * head.steps + 16 * head.lists.count + 4 * (pages.unsaved_count if pages else 0)
+    slack = _within(state, _SETTLED_LOG_SLACK if settled else _LOG_SLACK, 2 * _PARTS)
+    needed = min(needed + 2048, state.log.snapshot_size + head.memory)
+    return (state.log.size - needed) / max(needed, slack)
+
+
+@requires("mutex")
+def is_behind(state: TableState) -> bool:
+    """Whether writers must wait for file work, which would otherwise let memory or the folder grow."""
+    if state.contents.stored.head.memory > head_limit(state):
+        return True
+    own = _own_bytes(state)
+    waste = state.files.garbage() + state.log.size - state.contents.stored.head.bytes if own else 0
+    over = own is not None and waste > 2 * own // _PARTS
+    return over and (state.files.garbage() > garbage_limit(state) or log_excess(state) > 1)
 
 
 @requires("mutex", "write")
 def evict(state: TableState) -> None:
     """Evict until the table is within its budget. A Fifo table makes its writers wait instead."""
     if not state.meta.settings.selector.consumes:
-        own = _own_bytes(state)
-        state.contents.evict(own_capacity(state), own and own - log_slack(state) - overhead_bytes(state))
+        if own := _own_bytes(state):
+            own -= (
+                2 * own // _PARTS + 2 * state.manifest.size + sum(state.files.priority_files.values()) + 2048
+            )
+        state.contents.evict(own_capacity(state), own)
     state.selection.window_sets.drop_neglected()

@@ -1,91 +1,57 @@
-"""The chunks of all of a table's streams, and what they add up to."""
+"""A table's sealed chunks: a row for each, and what they add up to in each segment."""
 
-from replaysvc.core.locks import TableLocks, requires
-from replaysvc.engine.table.streams import Stream, Streams
-from replaysvc.sampling.index import StepIndex
-from replaysvc.storage.block import Block
-from replaysvc.storage.chunk import Chunk, Footprint, OpenBlocks
-from replaysvc.storage.directory import ChunkName
+import numpy as np
 
-_BLOCK_OVERHEAD = 400  # the Python objects of a block in memory
+from replaysvc.core.ranges import changes
+from replaysvc.core.schema import Array
+from replaysvc.engine.table.files import Files
+from replaysvc.sampling.lists import Lists
+from replaysvc.storage.chunk import CHUNK, stops_of
+
+_OPAQUE = f"V{CHUNK.itemsize}"  # NumPy copies such rows whole, and not field by field
 
 
 class Chunks:
-    """The totals are the sums of `counted` over the chunks in the streams. The mutex guards them.
+    """Changes take both of the table's locks."""
 
-    A chunk in which nobody holds a step leaves its stream, and waits in `dropped` to be deleted.
-    """
+    def __init__(self, files: Files) -> None:
+        self._files = files
+        self.lists = Lists(("start", "stop"), row=_OPAQUE)
+        self.bytes = self.steps = 0
 
-    def __init__(self, locks: TableLocks, index: StepIndex, streams: Streams) -> None:
-        self.locks = locks
-        self._index = index
-        self._streams = streams
-        self.count = self.steps = 0
-        self.file_bytes = self.patch_bytes = 0  # `file_bytes` includes the patches
-        self.open_bytes = 0  # of the unsealed chunks, in memory
-        self.unsealed: dict[Chunk, None] = {}  # oldest first
-        self.dropped: list[Chunk] = []
+    def rows(self, at: Array) -> Array:
+        return self.lists.get("row", at).view(CHUNK)
 
-    @requires("mutex", "write")
-    def add(self, stream: Stream, chunks: list[Chunk]) -> None:
-        stream.chunks = stream.chunks.extended(chunks)
-        for chunk in chunks:
-            self.count += 1
-            self.steps += chunk.stop - chunk.start
-            self.recount(chunk)
+    def where(self, field: str) -> tuple[Array, Array, Array]:
+        """Of every chunk: its slot, where it is, and one field of its row."""
+        slots, at = self.lists.rows_of(self.lists.occupied())
+        return slots, at, self.lists.columns["row"].view(CHUNK)[field][at]
 
-    def append(self, stream: Stream, name: ChunkName, block: Block, *, full: bool) -> None:
-        """Add a block to the chunk `name`, which is the stream's growing chunk or a new one."""
-        chunk = stream.growing_chunk
-        if chunk is None or chunk.name != name:
-            stream.stop_growing()
-            self.add(stream, [chunk := Chunk(name, block.start, OpenBlocks(()))])
-        body = chunk.body
-        assert isinstance(body, OpenBlocks)
-        chunk.body = OpenBlocks((*body.blocks, block), body.size + block.size)
-        self.steps += block.stop - chunk.stop
-        chunk.stop, chunk.growing = block.stop, not full
-        self.recount(chunk)
+    def add(self, slots: Array, rows: Array) -> None:
+        """Each stream's rows are next to each other and in order, and overlap no chunk that it has."""
+        lists, firsts = self.lists, changes(slots)
+        at_end = (
+            lists.find("start", slots[firsts], rows["start"][firsts]) == lists.high[slots[firsts]]
+        ).all()
+        if at_end:
+            lists.clear(slots[firsts][lists.low[slots[firsts]] == lists.high[slots[firsts]]])
+        add = lists.append if at_end else lists.insert
+        add(slots, start=rows["start"], stop=stops_of(rows), row=rows.view(_OPAQUE))
+        self._count(rows, 1)
 
-    @requires("mutex")
-    def recount(self, chunk: Chunk) -> None:
-        """Bring the totals up to date after a chunk has grown, or been sealed, patched or dropped."""
-        (body, patch), before = chunk.version, chunk.counted
-        in_patch = patch.size if patch else 0
-        if isinstance(body, OpenBlocks) and not chunk.dropped:
-            self.unsealed[chunk] = None
-            now = Footprint(in_patch, body.size + _BLOCK_OVERHEAD * len(body.blocks), in_patch)
-        else:
-            self.unsealed.pop(chunk, None)
-            now = Footprint() if chunk.dropped else Footprint(body.size + in_patch, 0, in_patch)
-        self.file_bytes += now.on_disk - before.on_disk
-        self.open_bytes += now.in_memory - before.in_memory
-        self.patch_bytes += now.in_patch - before.in_patch
-        chunk.counted = now
+    def remove(self, slots: Array, at: Array) -> None:
+        self._count(self.rows(at), -1)
+        self.lists.remove(slots, at)
 
-    @requires("mutex", "write")
-    def release(self, stream: Stream, start: int, stop: int, holder: int) -> None:
-        """One of the index's holders, such as the FIFO, lets go of a range of steps."""
-        self._index.change(stream.number, start, stop, remove=holder)
-        self.drop_unheld(stream, start, stop)
+    def replace(self, at: Array, rows: Array) -> None:
+        """With rows for the same steps."""
+        self._count(self.rows(at), -1)
+        self.lists.columns["row"][at] = rows.view(_OPAQUE)
+        self._count(rows, 1)
 
-    def drop_unheld(self, stream: Stream, start: int, stop: int) -> None:
-        if unheld := [
-            chunk
-            for chunk in stream.chunks.overlapping(start, stop)
-            if chunk.stop <= stream.first
-            and not self._index.count_held(stream.number, chunk.start, chunk.stop)
-        ]:
-            self.remove(stream, unheld)
-            self.dropped += unheld
-
-    @requires("mutex", "write")
-    def remove(self, stream: Stream, chunks: list[Chunk]) -> None:
-        for chunk in chunks:
-            chunk.dropped, chunk.growing = True, False
-            self.count -= 1
-            self.steps -= chunk.stop - chunk.start
-            self.recount(chunk)
-        stream.chunks = stream.chunks.without(chunks)
-        if not stream.chunks:
-            self._streams.emptied.add(stream)
+    def _count(self, rows: Array, sign: int) -> None:
+        numbers, which = np.unique(rows["segment"], return_inverse=True)
+        for number, size in zip(numbers.tolist(), np.bincount(which, rows["size"]).tolist(), strict=True):
+            self._files.segments[number].live += sign * int(size)
+        self.bytes += sign * int(rows["size"].sum())
+        self.steps += sign * int(rows["steps"].sum(dtype=np.int64))

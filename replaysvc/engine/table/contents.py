@@ -1,107 +1,238 @@
-"""What a table holds, and the four ways in which that changes: append, close, evict and lose."""
+"""What a table holds, and the ways in which that changes: open, append, close, evict and lose."""
 
 import numpy as np
 
-from replaysvc.core import stream_keys
 from replaysvc.core.locks import TableLocks, requires
-from replaysvc.core.shape import Shape
-from replaysvc.engine.table.chunks import Chunks
+from replaysvc.core.ranges import changes, groups, joined, slabs, spread
+from replaysvc.core.schema import Array, Schema
+from replaysvc.engine.table.arrivals import Arrivals
 from replaysvc.engine.table.eviction_order import EvictionOrder
-from replaysvc.engine.table.long_term import LongTerm
-from replaysvc.engine.table.streams import Stream, Streams
-from replaysvc.sampling.index import AWAITING_OFFER, HELD, IN_FIFO, StepIndex
+from replaysvc.engine.table.files import Files
+from replaysvc.engine.table.long_term import LongTerm, Ranges
+from replaysvc.engine.table.stored import Located, Stored
+from replaysvc.engine.table.streams import Streams
+from replaysvc.sampling.index import StepIndex, split_keys
+from replaysvc.sampling.pages import PAGE, Pages, first_steps, page_keys
 from replaysvc.sampling.queue import OnlineQueue
-from replaysvc.sampling.valid import longest_episode
-from replaysvc.storage.block import MARK, Block
-from replaysvc.storage.chunk import Chunk
-from replaysvc.storage.directory import ChunkName
+from replaysvc.storage.blocks import make_marks
+from replaysvc.storage.journal import NewSteps
+from replaysvc.storage.patch import Patch
+from replaysvc.storage.stream_rows import StreamRows
+
+_STEPS_AT_ONCE = 1 << 20
 
 
 class Contents:
-    """Its members always agree. The index marks IN_FIFO exactly the stored steps from each stream's `first`
-    on, and `steps` counts them. Changes take both of the table's locks, and none touches the disk.
+    """Its members always agree. The FIFO is exactly the stored steps from each stream's `first` on, and
+    `steps` counts them. Changes take both of the table's locks, and none writes to the disk.
     """
 
-    def __init__(self, locks: TableLocks) -> None:
+    def __init__(self, locks: TableLocks, files: Files) -> None:
         self.locks = locks
-        self.index = StepIndex()
-        self.streams = Streams(locks)
-        self.chunks = Chunks(locks, self.index, self.streams)
-        self.eviction_order = EvictionOrder(locks, self.index, self.streams)
-        self.long_term = LongTerm(locks, self.index, self.streams, self.chunks)
+        self.stored = Stored(files)
+        self.arrivals = Arrivals(self.stored)
+        self.index = StepIndex(self.arrivals.at)
+        self.streams = Streams(self.index, self.stored.head)
+        self.eviction_order = EvictionOrder(self.index, self.stored, self.arrivals)
+        self.long_term = LongTerm(self.index, self.streams, self.stored)
         self.online: OnlineQueue | None = None
         self.steps = 0
 
-    @requires("mutex", "write")
-    def append(self, stream: Stream, name: ChunkName, block: Block, priority: float, *, full: bool) -> None:
-        self.chunks.append(stream, name, block, full=full)
-        marks = np.frombuffer(block.marks, MARK)
-        holders = IN_FIFO if self.long_term.sample is None else IN_FIFO | AWAITING_OFFER
-        self.index.put(stream.number, block.start, marks["arrival"], marks["flags"] | holders, priority)
-        self.index.next_arrival += len(marks)
-        self.steps += len(marks)
-        if stream.first == stream.next:
-            stream.first = block.start
-        stream.next = block.stop
-        self.eviction_order.enter(stream)
-        if self.online is not None and not stream_keys.is_imported(stream.key):
-            self.online.note_steps(stream.number, block.start, block.stop)
-        self.long_term.offer_completed(stream, block.start, block.stop)
+    # Looking
+
+    def everything(self) -> Ranges:
+        slots = self.index.order.astype(np.int64)
+        return slots, np.zeros_like(slots), self.index.next[slots]
+
+    def locate(self, schema: Schema, slots: Array, starts: Array, stops: Array) -> Located:
+        return Located(self.stored, schema, self.index.numbers.take(slots), slots, starts, stops)
+
+    def count_held(self, slots: Array, starts: Array, stops: Array) -> Array:
+        """The steps of each range that the FIFO or the reservoir holds."""
+        held_from = self.long_term.held_from(slots)
+        counts = self.stored.count(slots, np.maximum(starts, held_from), stops)
+        kept = self.index.splices.overlapping(slots, starts, np.minimum(stops, held_from))
+        counts += np.bincount(kept.which, kept.stops - kept.starts, len(slots)).astype(np.int64)
+        return counts
+
+    def marks_of(self, slots: Array, starts: Array, stops: Array) -> tuple[Array, Array]:
+        """The marks that bear on some ranges, which include an end just before each; and their ranges."""
+        which, at = self.index.marks_in(slots, 2 * starts - 1, 2 * stops)
+        return make_marks(self.index.numbers[slots[which]], self.index.marks.get("mark", at)), which
+
+    # Growing
 
     @requires("mutex", "write")
-    def close_stream(self, stream: Stream) -> None:
-        self.long_term.give_up_unfinished(stream)
-        stream.closed = True
-        stream.stop_growing()
-        for pending in (self.streams.unlogged, self.streams.emptied, self.streams.newly_closed):
-            pending.add(stream)
+    def add_streams(self, listed: StreamRows) -> Array:
+        slots = self.streams.add(listed)
+        for held in (self.stored.chunks, self.stored.head):
+            held.lists.reserve(len(self.index.first))
+        return slots
+
+    @requires("mutex", "write")
+    def skip_to(self, slots: Array, positions: Array) -> None:
+        """Their next steps will have these positions, which leaves a gap."""
+        reached, self.index.next[slots] = self.index.next[slots], positions
+        self.index.touch(slots, self.index.changed_at)
+        self.index.add_gaps(slots, reached, positions)
+        self.streams.changed(slots)
+        self.release(slots, np.zeros_like(slots), reached)
+
+    @requires("mutex", "write")
+    def append(self, slots: Array, new: NewSteps, sizes: Array) -> None:
+        """`slots` and `sizes` are those of each block. Each stream's first block is at its `next`."""
+        index, blocks = self.index, new.blocks
+        self.stored.head.append(slots, blocks, sizes)
+        if len(new.marks):
+            index.marks.append(index.slots(new.marks["stream"]), mark=new.marks["mark"])
+        slots, starts, stops = joined(slots, blocks.starts, blocks.stops)
+        index.next[slots] = stops
+        index.touch(slots, index.changed_at)
+        index.next_arrival += len(blocks.arrivals)
+        self.steps += len(blocks.arrivals)
+        if (pages := index.pages) is not None:
+            pages.add(numbers := index.numbers[slots], starts, stops)
+            places = pages.places(numbers.repeat(stops - starts), spread(starts, stops - starts))
+            if pages.priorities is not None:
+                pages.set_priorities(places, new.priority)
+            if pages.arrivals is not None:
+                pages.arrivals.put(places, blocks.arrivals)
+        if self.online is not None:
+            fresh = ~self.streams.imported(slots)
+            self.online.note_steps(slots[fresh], starts[fresh])
+        if offered := self.long_term.offer_completed(slots, starts, stops):
+            self.release(*offered)
+
+    @requires("mutex", "write")
+    def pages(self) -> Pages:
+        """Those of the index, which are made on first use."""
+        if self.index.pages is None:
+            self.index.pages, (slots, starts, stops) = Pages(), self.everything()
+            which, starts, stops = self.stored.spans(slots, starts, stops)
+            self.index.pages.add(self.index.numbers[slots[which]], starts, stops)
+        return self.index.pages
+
+    @requires("mutex", "write")
+    def keep_arrivals(self) -> None:
+        """From now on, have every step's arrival in the pages."""
+        if (pages := self.pages()).arrivals is None:
+            pages.arrivals, own = np.full((len(pages.keys), PAGE), -1), pages.in_order()
+            for slab in slabs(np.full(len(own), PAGE), _STEPS_AT_ONCE):
+                numbers, starts = first_steps(pages.keys[own[slab]])
+                which, positions, found = self.arrivals.within(
+                    self.index.slots(numbers), starts, starts + PAGE
+                )
+                pages.arrivals[own[slab][which], positions % PAGE] = found
+
+    # Shrinking
+
+    @requires("mutex", "write")
+    def close_streams(self, slots: Array) -> None:
+        held_from, streams = self.long_term.held_from(slots), self.streams
+        streams.closed[slots], streams.newly_closed[slots], streams.holders[slots] = True, True, 0
+        streams.changed(slots)
+        self.release(slots, held_from, self.index.first[slots])
 
     def evict(self, capacity: int, max_bytes: int | None) -> None:
         """Remove the oldest steps from the FIFO until both bounds hold."""
         while self.steps > capacity:
             self._evict_oldest(self.steps - capacity)
-        while (
-            max_bytes is not None
-            and self.steps
-            and self.chunks.file_bytes + self.chunks.open_bytes > max_bytes
-        ):
+        while max_bytes is not None and self.steps and self.stored.bytes > max_bytes:
             self._evict_oldest(1 + self.steps // 256)
 
     def _evict_oldest(self, at_most: int) -> None:
-        order = self.eviction_order
-        floor = order.earliest + at_most  # no two steps share an arrival, so at most `at_most` lie below it
-        for _, stream in order.oldest_first(before=floor):
-            self.trim(stream, order.first_from(stream, floor, at_most))
-        self.index.oldest_arrival = max(self.index.oldest_arrival, min(floor, self.index.next_arrival))
+        slots, positions = split_keys(np.sort(self.eviction_order.take(at_most)))
+        firsts, counts = groups(changes(slots))
+        self.trim(slots[firsts], positions[firsts + counts - 1] + 1)
 
     @requires("mutex", "write")
-    def trim(self, stream: Stream, position: int) -> None:
-        """Take a stream's steps before `position` out of the FIFO."""
-        if (start := stream.first) < position:
-            self.steps -= stream.count_stored(start, position)
-            self._move_first(stream, position)
-            self.streams.unlogged.add(stream)
-            self.chunks.release(stream, start, position, IN_FIFO)
+    def trim(self, slots: Array, positions: Array) -> None:
+        """Take each stream's steps before its position out of the FIFO."""
+        starts = self.index.first[slots]
+        self.steps -= self.index.count_in_fifo(slots, starts, positions)
+        self.index.move_first(slots, np.maximum(starts, positions))
+        self.streams.changed(slots)
+        self.release(slots, starts, positions)
 
     @requires("mutex", "write")
-    def lose(self, chunk: Chunk) -> int:
-        """Remove a damaged chunk, leaving a gap, and return how many steps that cost."""
-        stream = self.streams[chunk.name.stream]
-        lost = self.index.count_held(stream.number, chunk.start, chunk.stop)
-        self.steps -= max(0, chunk.stop - max(chunk.start, stream.first))
-        self.index.change(stream.number, chunk.start, chunk.stop, remove=HELD)
-        self.chunks.remove(stream, [chunk])
-        self._move_first(stream, stream.first)
-        return lost
+    def release(self, slots: Array, starts: Array, stops: Array) -> None:
+        """Let go of the chunks and blocks in these ranges of which nobody holds a step."""
+        held_from = self.long_term.held_from(slots)
+        for held in (self.stored.chunks, self.stored.head):
+            found = held.lists.overlapping(slots, starts, stops)
+            dead = held.lists.get("stop", found.at) <= held_from.take(found.which)
+            if dead.any():
+                at, firsts = np.unique(found.at[dead], return_index=True)
+                own = slots[found.which[dead][firsts]]
+                lows, highs = held.lists.get("start", at), held.lists.get("stop", at)
+                dead = np.ones(len(at), bool)
+                dead[self.index.splices.overlapping(own, lows, highs).which] = False
+                held.remove(own[dead], at[dead])
+                gone = joined(own[dead], lows[dead], highs[dead])
+                self._drop_marks(*gone)
+                self._drop_dependents(*gone)
 
-    def _move_first(self, stream: Stream, position: int) -> None:
-        stream.first = stream.first_stored(position)
+    def _drop_marks(self, slots: Array, starts: Array, stops: Array) -> None:
+        """An episode's end also tells of the step after it, and so stays while either step does."""
+        index, count = self.index, self.stored.count
+        if len(index.marks_in(slots, 2 * starts - 1, 2 * stops)[1]):
+            follows = (count(slots, stops, stops + 1) > 0) | (stops == index.next[slots])
+            which, at = index.marks_in(
+                slots, 2 * starts - 1 + count(slots, starts - 1, starts), 2 * stops - follows
+            )
+            index.marks.remove(slots[which], at)
+
+    def _drop_dependents(self, slots: Array, starts: Array, stops: Array) -> None:
+        """The pages and patches that these ranges meet, if they now lie over no stored step."""
+        index, stored, numbers = self.index, self.stored, self.index.numbers[slots]
+        if index.pages is not None:
+            own, lows = first_steps(keys := np.unique(page_keys(numbers, starts, stops)))
+            index.pages.remove(keys[stored.count(index.slots(own), lows, lows + PAGE) == 0])
+        if stored.patches.by_stream:
+            near = map(stored.patches.over, numbers.tolist(), starts.tolist(), stops.tolist())
+            self.drop_unused_patches([patch for patches in near for patch in patches])
+
+    def drop_unused_patches(self, patches: list[Patch]) -> None:
+        numbers, starts, stops = np.array([patch.entry()[:3] for patch in patches], np.int64).reshape(-1, 3).T
+        for unused in (
+            (self.stored.count(self.index.slots(numbers), starts, stops) == 0).nonzero()[0].tolist()
+        ):
+            self.stored.patches.drop(patches[unused])
+
+    @requires("mutex", "write")
+    def lose(self, slots: Array, starts: Array, stops: Array) -> tuple[Ranges, int]:
+        """Remove every chunk and block that meets these ranges. Return them, and the steps that it cost."""
+        index, taken, cost = self.index, [], 0
+        for held in (self.stored.chunks, self.stored.head):
+            found = held.lists.overlapping(slots, starts, stops)
+            at, firsts = np.unique(found.at, return_index=True)
+            own = slots[found.which[firsts]]
+            taken.append(joined(own, held.lists.get("start", at), held.lists.get("stop", at)))
+            cost += int(self.count_held(*taken[-1]).sum())
+            held.remove(own, at)
+        slots, starts, stops = (np.concatenate(pair) for pair in zip(*taken, strict=True))
+        which, lows, highs = index.fifo_spans(slots, starts, stops)
+        self.steps -= int((highs - lows).sum())
+        index.add_gaps(slots[which], lows, highs)
+        self.streams.changed(slots)
+        self.release(*self.long_term.remove(slots, starts, stops))
+        self._drop_dependents(slots, starts, stops)
+        return (slots, starts, stops), cost
+
+    @requires("mutex")
+    def emptied(self) -> Array:
+        """The streams that may be forgotten, once the manifest has their last rows."""
+        slots = self.streams.closed.nonzero()[0]
+        for lists in (self.stored.chunks.lists, self.stored.head.lists):
+            slots = slots[lists.low[slots] == lists.high[slots]]
+        unimported: Array = slots[~self.streams.imported(slots)]
+        return unimported
+
+    @requires("mutex", "write")
+    def forget(self, slots: Array) -> None:
+        self.streams.forget(slots)
+        for held in (self.stored.chunks, self.stored.head):
+            held.lists.clear(slots)
+        self.eviction_order.reset()
         if self.online is not None:
-            self.online.note_eviction(stream.number, stream.first)
-
-    @requires("read")
-    def longest(self, shape: Shape) -> int:
-        """The steps of the longest stream, or of the longest episode if the shape must lie within one."""
-        if shape.within_episode:
-            return longest_episode(self.index)
-        return max((stream.next - stream.first for stream in self.streams.values()), default=0)
+            self.online.forget(slots)

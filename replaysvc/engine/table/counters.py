@@ -3,8 +3,6 @@
 import secrets
 from dataclasses import dataclass, field
 
-from replaysvc.storage.chunk import Chunk
-
 
 @dataclass
 class Counters:
@@ -30,4 +28,3 @@ class WriteBack:
     epoch: int = field(default_factory=lambda: secrets.randbits(64))
     # The last flushed ticket of the latest epochs, so that no client resends what came before it.
     flushed_tickets: dict[int, int] = field(default_factory=dict)
-    unsynced_patches: set[Chunk] = field(default_factory=set)

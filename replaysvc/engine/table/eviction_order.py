@@ -1,66 +1,74 @@
-"""Which stream has the oldest step in the FIFO."""
+"""Which steps leave the FIFO next."""
 
-import heapq
-import math
-from bisect import bisect_left
-from collections.abc import Generator
-from functools import partial
+import numpy as np
 
-from replaysvc.core.locks import TableLocks, requires
-from replaysvc.engine.table.streams import Stream, Streams
-from replaysvc.sampling.index import StepIndex
+from replaysvc.core.ranges import slabs
+from replaysvc.core.schema import Array
+from replaysvc.engine.table.arrivals import Arrivals
+from replaysvc.engine.table.stored import Stored
+from replaysvc.sampling.index import StepIndex, step_keys
+
+_AHEAD_STEPS = 1 << 16
+_STEPS_AT_ONCE = 1 << 18
 
 
 class EvictionOrder:
-    """A heap with an entry (arrival, stream) for each stream that has steps in the FIFO.
+    """The oldest steps of the FIFO, by arrival. Only at this frontier are steps listed one by one.
 
-    An entry may be earlier than its stream's oldest step, never later. The write lock guards it.
+    A listed step may have left the FIFO in another way since. The write lock guards it.
     """
 
-    def __init__(self, locks: TableLocks, index: StepIndex, streams: Streams) -> None:
-        self.locks = locks
+    def __init__(self, index: StepIndex, stored: Stored, arrivals: Arrivals) -> None:
         self._index = index
-        self._streams = streams
-        self._heap: list[tuple[int, int]] = []
+        self._stored = stored
+        self._arrivals = arrivals
+        self.reset()
 
-    @requires("write")
-    def enter(self, stream: Stream) -> None:
-        if not stream.in_eviction_order and stream.first < stream.next:
-            stream.in_eviction_order = True
-            heapq.heappush(self._heap, (self._index.arrival(stream.number, stream.first), stream.number))
+    def reset(self) -> None:
+        """Call when a slot is freed, since the steps are listed by slot."""
+        self._steps: Array = np.empty(0, np.int64)
+        self._step_arrivals: Array = np.empty(0, np.int64)
 
-    def drop_forgotten(self) -> None:
-        if len(self._heap) > 2 * len(self._streams):
-            self._heap = sorted(entry for entry in self._heap if entry[1] in self._streams)
+    def take(self, at_most: int) -> Array:
+        """The step keys of some of the oldest steps, which the caller evicts. The FIFO must not be empty."""
+        while not len(self._steps):
+            self._look_ahead()
+        steps, self._steps = self._steps[:at_most], self._steps[at_most:]
+        arrivals, self._step_arrivals = self._step_arrivals[:at_most], self._step_arrivals[at_most:]
+        self._index.oldest_arrival = max(self._index.oldest_arrival, int(arrivals[-1]) + 1)
+        return steps
 
-    @property
-    def earliest(self) -> int:
-        return self._heap[0][0]
+    def _look_ahead(self) -> None:
+        """List the steps of the oldest chunks, as far as no other chunk has an older one."""
+        index, chunks, head = self._index, self._stored.chunks, self._stored.head.lists
+        slots, at, begins = chunks.where("first_arrival")
+        starts, stops = chunks.lists.get("start", at), chunks.lists.get("stop", at)
+        # A stream's head counts as one more chunk.
+        own = head.occupied()
+        head_starts = head.get("start", head.low[own])
+        slots, begins = np.append(slots, own), np.append(begins, self._arrivals.at(own, head_starts))
+        starts, stops = (
+            np.maximum(np.append(starts, head_starts), index.first[slots]),
+            np.append(stops, index.next[own]),
+        )
+        left = starts < stops
+        slots, begins, starts, stops = slots[left], begins[left], starts[left], stops[left]
 
-    @requires("write")
-    def oldest_first(self, before: float = math.inf) -> Generator[tuple[int, Stream], None, None]:
-        """Each stream whose entry is `before` that arrival, with the entry. Close it to put them back."""
-        visited = []
-        try:
-            while self._heap and self._heap[0][0] < before:
-                arrival, number = heapq.heappop(self._heap)
-                if stream := self._streams.get(number):
-                    visited.append(stream)
-                    yield arrival, stream
-        finally:
-            for stream in visited:
-                stream.in_eviction_order = False
-                self.enter(stream)
-
-    def first_from(self, stream: Stream, floor: int, at_most: int) -> int:
-        """The position of its first step that arrived at `floor` or later. `at_most` steps come before."""
-        arrival = partial(self._index.arrival, stream.number)
-        position = stream.first
-        while position < stream.next:
-            chunk = stream.chunks.overlapping(position, position + 1)[0]
-            candidates = range(position, min(chunk.stop, position + at_most + 1))
-            older = bisect_left(candidates, floor, key=arrival)
-            if older < len(candidates):
-                return position + older
-            position = stream.first_stored(candidates.stop)
-        return position
+        oldest = max(index.oldest_arrival, int(begins.min()))
+        # Far enough to be worth the walk through all chunks, and the reading of those that it meets.
+        ahead = max(_AHEAD_STEPS, len(slots))
+        ahead = max(ahead, int((stops - starts)[begins < oldest + ahead].sum()) // 4)
+        chosen = begins < oldest + ahead
+        horizon = int(begins[~chosen].min(initial=1 << 62))
+        slots, starts, stops = slots[chosen], starts[chosen], stops[chosen]
+        steps, arrivals = [], []
+        for slab in slabs(stops - starts, _STEPS_AT_ONCE):
+            which, positions, found = self._arrivals.within(slots[slab], starts[slab], stops[slab])
+            early = found < horizon
+            steps.append(step_keys(slots[slab][which[early]], positions[early]))
+            arrivals.append(found[early])
+        order = np.concatenate(arrivals).argsort(kind="stable")
+        self._steps, self._step_arrivals = np.concatenate(steps)[order], np.concatenate(arrivals)[order]
+        if not len(order):
+            assert horizon < 1 << 62, "the FIFO counts steps that are not stored"
+            index.oldest_arrival = horizon

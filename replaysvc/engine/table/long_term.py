@@ -1,85 +1,129 @@
-"""A table's reservoir: offers it each splice that is completed, and holds the steps of those it keeps."""
+"""A table's reservoir: offers it each completed splice, and lists in the index those that it keeps."""
 
 from collections.abc import Iterable, Iterator
 
-from replaysvc.core.locks import TableLocks, requires
-from replaysvc.engine.table.chunks import Chunks
-from replaysvc.engine.table.streams import Stream, Streams, spans_of
-from replaysvc.sampling.index import AWAITING_OFFER, IN_RESERVOIR, StepIndex
+import numpy as np
+
+from replaysvc.core.ranges import owners, spread
+from replaysvc.core.schema import Array
+from replaysvc.engine.table.stored import Stored
+from replaysvc.engine.table.streams import Streams
+from replaysvc.sampling.index import Spans, StepIndex
 from replaysvc.sampling.reservoir import SpliceSample
 from replaysvc.storage.meta import Barred
 
+Ranges = tuple[Array, Array, Array]  # slots, starts and stops
+
 
 class LongTerm:
-    """In the index, IN_RESERVOIR marks exactly the splices in `sample`, less any that damage took.
+    """The index's `splices` are exactly those in `sample`, less any that damage took.
 
-    AWAITING_OFFER marks each open stream's unfinished splice. Changes take both of the table's locks.
+    An open stream's unfinished splice is held too, until it can be offered. Changes take both of the table's
+    locks, and return the ranges that may no longer be needed.
     """
 
-    def __init__(self, locks: TableLocks, index: StepIndex, streams: Streams, chunks: Chunks) -> None:
-        self.locks = locks
+    def __init__(self, index: StepIndex, streams: Streams, stored: Stored) -> None:
         self._index = index
         self._streams = streams
-        self._chunks = chunks
+        self._stored = stored
+        self._barred: dict[int, list[Barred]] = {}  # by stream
         self.sample: SpliceSample | None = None
         self.offered = 0
 
-    def _unfinished_from(self, stream: Stream) -> int:
-        """Where the splice that a stream has yet to complete begins."""
-        if self.sample is None or stream.closed:
-            return stream.next
-        return stream.next - stream.next % self.sample.settings.splice
+    def held_from(self, slots: Array) -> Array:
+        """The position from which each stream's steps are held, by the FIFO or as an unfinished splice."""
+        first: Array = self._index.first[slots]
+        if self.sample is None:
+            return first
+        stops = self._index.next[slots]
+        unfinished = stops - stops % self.sample.settings.splice
+        return np.where(self._streams.closed[slots], first, np.minimum(first, unfinished))
 
-    @requires("mutex", "write")
-    def offer_completed(self, stream: Stream, start: int, stop: int) -> None:
+    def offer_completed(self, slots: Array, starts: Array, stops: Array) -> Ranges | None:
         """Offer each splice whose last step is among these new ones."""
-        if self.sample is not None:
-            size = self.sample.settings.splice
-            for first in range(start - start % size, stop - size + 1, size):
-                self.offered += 1
-                self._offer(self.sample, stream, first)
+        if self.sample is None:
+            return None
+        size = self.sample.settings.splice
+        if not (counts := stops // size - starts // size).any():
+            return None
+        self.offered += int(counts.sum())
+        return self._offer(self.sample, slots.repeat(counts), size * spread(starts // size, counts))
 
-    def give_up_unfinished(self, stream: Stream) -> None:
-        self._chunks.release(stream, self._unfinished_from(stream), stream.next, AWAITING_OFFER)
+    def _offer(self, sample: SpliceSample, slots: Array, starts: Array) -> Ranges:
+        index, size = self._index, sample.settings.splice
+        whole = self._stored.count(slots, starts, starts + size) == size
+        entering, leaving = set(), []
+        for splice in zip(index.numbers[slots[whole]].tolist(), starts[whole].tolist(), strict=True):
+            barred = self._barred.get(splice[0], ())
+            if not any(low < splice[1] + size and splice[1] < high for *_, low, high in barred):
+                entering.add(splice)
+                if (left := sample.offer(splice)) in entering:
+                    entering.remove(left)
+                elif left:
+                    leaving.append(left)
+        if entering:
+            numbers, lows = np.array(list(entering)).T
+            index.splices.insert(own := index.slots(numbers), start=lows, stop=lows + size)
+            self._note_change(own, lows, lows + size)
+        if leaving:
+            numbers, lows = np.array(leaving).T
+            own, lows, _ = self.remove(index.slots(numbers), lows, lows + size)
+            slots, starts = np.append(slots, own), np.append(starts, lows)
+        return slots, starts, starts + size
 
-    def _offer(self, sample: SpliceSample, stream: Stream, start: int) -> None:
-        size, splice = sample.settings.splice, (stream.number, start)
-        whole = self._index.count_held(stream.number, start, start + size) == size
-        leaving = sample.offer(splice) if whole else splice
-        if leaving != splice:
-            self._index.change(stream.number, start, start + size, add=IN_RESERVOIR)
-            if leaving and (owner := self._streams.get(leaving[0])):
-                self._chunks.release(owner, leaving[1], leaving[1] + size, IN_RESERVOIR)
-        self._chunks.release(stream, start, start + size, AWAITING_OFFER)
+    def remove(self, slots: Array, starts: Array, stops: Array) -> Ranges:
+        """Take every splice that meets these ranges out of the index."""
+        splices = self._index.splices
+        found = splices.overlapping(slots, starts, stops)
+        at, firsts = np.unique(found.at, return_index=True)
+        removed = slots[found.which[firsts]], splices.get("start", at), splices.get("stop", at)
+        splices.remove(removed[0], at)
+        self._note_change(*removed)
+        return removed
+
+    def _note_change(self, slots: Array, starts: Array, stops: Array) -> None:
+        self._index.touch(slots, self._index.splices_changed_at)
+        self._index.note_change(slots, starts, stops)
+
+    def kept(self, slots: Array) -> Spans:
+        """The splices of these streams."""
+        splices = self._index.splices
+        _, at = splices.rows_of(slots)
+        return Spans(
+            owners(splices.high[slots] - splices.low[slots]),
+            splices.get("start", at),
+            splices.get("stop", at),
+        )
 
     def evicted_ranges(self) -> Iterator[Barred]:
         """Every range of a stream that is gone from both the FIFO and the reservoir."""
+        index = self._index
+        slots = index.order[self.held_from(index.order) > 0]
         kept: dict[int, list[tuple[int, int]]] = {}
-        if self.sample is not None:
-            for number, start in self.sample.splices():
-                kept.setdefault(number, []).append((start, start + self.sample.settings.splice))
-        for stream in self._streams.values():
-            reached, rest = 0, min(stream.first, self._unfinished_from(stream))
-            for start, stop in [*kept.get(stream.number, ()), (rest, stream.next)]:
+        for which, start, stop in zip(*(array.tolist() for array in self.kept(slots)), strict=True):
+            kept.setdefault(which, []).append((start, stop))
+        listed = index.numbers[slots], self._streams.tags(slots), self.held_from(slots)
+        for which, (number, tag, rest) in enumerate(zip(*(array.tolist() for array in listed), strict=True)):
+            reached = 0
+            for start, stop in [*kept.get(which, ()), (rest, rest)]:
                 if reached < min(start, rest):
-                    yield Barred(stream.number, stream.tag, reached, min(start, rest))
+                    yield Barred(number, tag, reached, min(start, rest))
                 reached = stop
 
-    @requires("mutex", "write")
-    def refill(self, sample: SpliceSample | None, barred: Iterable[Barred] = ()) -> None:
-        """Fill an empty `sample` from every step that is held and not `barred`, and let go of the rest."""
-        self.sample, index = sample, self._index
-        for number, tag, low, high in barred:
-            if (owner := self._streams.get(number)) and owner.tag == tag:
-                for start, stop in spans_of(owner.chunks.overlapping(low, high), low):
-                    index.change(number, start, min(stop, high), remove=AWAITING_OFFER)
-        for stream in self._streams.values():
-            for start, stop in spans_of(stream.chunks):
-                index.change(stream.number, start, stop, add=AWAITING_OFFER, remove=IN_RESERVOIR)
-        for stream in self._streams.values():
-            for start, stop in spans_of(stream.chunks):
-                if sample is not None:
-                    size = sample.settings.splice
-                    for first in range(-(-start // size) * size, stop - size + 1, size):
-                        self._offer(sample, stream, first)
-                self._chunks.release(stream, start, min(stop, self._unfinished_from(stream)), AWAITING_OFFER)
+    def refill(self, sample: SpliceSample | None, barred: Iterable[Barred]) -> Ranges:
+        """Fill an empty `sample` from every splice that is stored and not `barred`."""
+        self.sample, self._barred, index = sample, {}, self._index
+        rows = list(barred)
+        tags = self._streams.tags(index.slots(np.array([row.stream for row in rows], np.int64))).tolist()
+        for row, tag in zip(rows, tags, strict=True):
+            if row.tag == tag:
+                self._barred.setdefault(row.stream, []).append(row)
+        slots = index.order.astype(np.int64)
+        everything = slots, np.zeros_like(slots), index.next[slots]
+        self.remove(*everything)
+        if sample is not None:
+            size, (which, starts, stops) = sample.settings.splice, self._stored.spans(*everything)
+            firsts = -(-starts // size)
+            counts = np.maximum(stops // size - firsts, 0)
+            self._offer(sample, slots[which].repeat(counts), size * spread(firsts, counts))
+        return everything

@@ -8,7 +8,9 @@ from replaysvc.v1 import replay_pb2 as pb
 
 def describe(state: TableState) -> pb.TableInfo:
     meta = state.meta
-    info = pb.TableInfo(table=meta.name, table_id=meta.id, shards=state.counters.shards)
+    info = pb.TableInfo(
+        table=meta.name, table_id=meta.id, shards=state.counters.shards, features=wire.FEATURES
+    )
     wire.settings_to_wire(meta.settings, info)
     if meta.schema:
         wire.schema_to_wire(meta.schema, info)

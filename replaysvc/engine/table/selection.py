@@ -13,6 +13,7 @@ from replaysvc.core.settings import TableSettings
 from replaysvc.core.shape import Shape
 from replaysvc.engine.table.contents import Contents
 from replaysvc.engine.table.counters import Counters
+from replaysvc.sampling.pages import Pages
 from replaysvc.sampling.queue import OnlineQueue
 from replaysvc.sampling.windows import WindowSet, WindowSets
 
@@ -40,7 +41,11 @@ class Selection:
         whole, shards = settings.limiter, self._counters.shards
         self.limiter = RateLimiter(limiter_share(whole, shards), self.balance) if whole else None
         if settings.selector.prioritized:
-            contents.index.keep_priorities(self.new_priority)
+            self.keep_priorities()
+        if any(component.weighs_by_age for _, component in settings.selector.components()):
+            contents.keep_arrivals()
+        elif contents.index.pages is not None:
+            contents.index.pages.arrivals = None
         self.reset_windows()
 
     def reset_windows(self) -> None:
@@ -77,9 +82,18 @@ class Selection:
         return options.initial if np.isinf(options.initial) else min(options.initial, limits.PRIORITY)
 
     @requires("mutex", "write")
-    def set_priorities(self, slots: Array, values: Array) -> None:
+    def keep_priorities(self) -> Pages:
+        if (pages := self._contents.pages()).priorities is None:
+            pages.keep_priorities(self.new_priority)
+        return pages
+
+    @requires("mutex", "write")
+    def set_priorities(self, numbers: Array, positions: Array, values: Array) -> None:
         """The caller logs the change before it lets go of the mutex."""
-        self._contents.index.keep_priorities(self.new_priority)
-        self._contents.index.set_priorities(slots, values)
+        pages = self.keep_priorities()
+        pages.set_priorities(pages.places(numbers, positions), values)
+        self.note_priorities(values)
+
+    def note_priorities(self, values: Array) -> None:
         finite = values[np.isfinite(values)]
         self._counters.max_priority = float(finite.max(initial=self._counters.max_priority))

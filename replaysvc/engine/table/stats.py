@@ -4,63 +4,68 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from replaysvc.core.ranges import changes
+from replaysvc.core.schema import Array
 from replaysvc.engine.table.state import TableState
-from replaysvc.engine.table.streams import spans_of
-from replaysvc.sampling.index import IN_RESERVOIR
-from replaysvc.storage.chunk_series import ChunkSeries
+from replaysvc.engine.table.streams import Stream
+from replaysvc.sampling.index import Spans
 
 _WAITERS_LISTED = 32
+_STREAMS_AT_ONCE = 4096
 
 
 class StreamSummary(NamedTuple):
-    number: int
-    worker: int | str
+    stream: Stream
     live: list[tuple[int, int]]
     long_term: list[tuple[int, int]]
-    open: bool
 
 
 def list_streams(state: TableState) -> list[StreamSummary]:
     """The streams that have steps, in the order in which they were opened."""
-    with state.locks.reading():  # only to copy: the work grows with the table, and writers would wait for it
-        reservoir = state.contents.long_term.sample
-        size, splices = (0, []) if reservoir is None else (reservoir.settings.splice, reservoir.splices())
-        streams = [(s, s.chunks, s.first, s.next) for s in state.contents.streams.values()]
-    starts: dict[int, list[int]] = {}
-    for number, start in splices:
-        starts.setdefault(number, []).append(start)
-    summaries = []
-    for stream, chunks, first, stop in sorted(streams, key=lambda entry: entry[0].number):
-        live = [(low, min(high, stop)) for low, high in spans_of(chunks, first) if low < stop]
-        kept = [(s, s + size) for s in starts.get(stream.number, ()) if _is_stored(chunks, s, s + size)]
-        if first < stop or kept:
-            summaries.append(
-                StreamSummary(stream.number, stream.worker, live, kept, stream.writer is not None)
-            )
-    return summaries
+    with state.locks.reading():
+        numbers = state.contents.index.numbers[state.contents.index.order]
+    # A few at a time: the work grows with the table, and writers would wait for it.
+    some = (numbers[first : first + _STREAMS_AT_ONCE] for first in range(0, len(numbers), _STREAMS_AT_ONCE))
+    return [summary for own in some for summary in summarise(state, own)]
 
 
-def _is_stored(chunks: ChunkSeries, start: int, stop: int) -> bool:
-    """False for a splice that has lost a chunk to damage."""
-    return any(low <= start and stop <= high for low, high in spans_of(chunks.overlapping(start, stop)))
+def summarise(state: TableState, numbers: Array) -> list[StreamSummary]:
+    """Those of these streams that have steps."""
+    contents = state.contents
+    with state.locks.reading():
+        slots = contents.index.slots(numbers)
+        streams, sides = (
+            contents.streams.listed(slots),
+            (contents.index.fifo_spans(slots, 0), contents.long_term.kept(slots)),
+        )
+    summaries = map(StreamSummary, streams, *(_by_stream(spans, len(slots)) for spans in sides))
+    return [summary for summary in summaries if summary.live or summary.long_term]
+
+
+def _by_stream(spans: Spans, count: int) -> list[list[tuple[int, int]]]:
+    lists: list[list[tuple[int, int]]] = [[] for _ in range(count)]
+    for which, start, stop in zip(*(array.tolist() for array in spans), strict=True):
+        lists[which].append((start, stop))
+    return lists
 
 
 def table_stats(state: TableState) -> dict[str, Any]:
     contents, counters, settings = state.contents, state.counters, state.meta.settings
+    stored, index = contents.stored, contents.index
     caches = state.resources.row_caches(state.meta.id)
     learners, writers = state.learners.waiters(), state.writers.waiters()
-    with state.locks.reading():
-        streams = list(contents.streams.values())  # counted afterwards, as there may be a million
+    with state.locks.mutex, state.locks.reading():
         step_bytes = state.meta.schema.step_bytes if state.meta.schema else 0
         stats: dict[str, Any] = {
             "steps": contents.steps,
             "capacity": settings.capacity,
-            "chunks": contents.chunks.count,
-            "disk_bytes": contents.chunks.file_bytes + state.log.size,
-            "raw_bytes": contents.chunks.steps * step_bytes,
-            "stored_bytes": contents.chunks.file_bytes + contents.chunks.open_bytes,
-            "cache_bytes": contents.chunks.open_bytes + sum(cache.size for cache in caches),
-            "inserted": contents.index.next_arrival,
+            "streams": int(np.count_nonzero(index.first < index.next)),
+            "writers": int(np.count_nonzero(contents.streams.holders)),
+            "chunks": stored.chunks.lists.count + _chunks_in_head(state),
+            "raw_bytes": stored.steps * step_bytes,
+            "stored_bytes": stored.bytes,
+            "cache_bytes": stored.head.memory + sum(cache.size for cache in caches),
+            "inserted": index.next_arrival,
             "sampled": counters.sampled,
             "batches": counters.batches,
             "updated": counters.updated,
@@ -80,26 +85,44 @@ def table_stats(state: TableState) -> dict[str, Any]:
             "learner_wait_seconds": state.learners.seconds,
             "writer_wait_seconds": state.writers.seconds,
             "waiting": [{"who": w.who, "why": w.why} for w in (*learners, *writers)][:_WAITERS_LISTED],
-        }
+        } | _disk_stats(state)
         if state.selection.limiter:
             stats["limiter_balance"] = state.selection.limiter.balance
         if contents.long_term.sample is not None:
             stats |= _reservoir_stats(state)
-    stats["streams"] = sum(stream.first < stream.next for stream in streams)
-    stats["writers"] = sum(stream.writer is not None for stream in streams)
     return stats
 
 
+def _chunks_in_head(state: TableState) -> int:
+    head = state.contents.stored.head.lists
+    if not head.count:
+        return 0
+    slots, at = head.rows_of(head.occupied())
+    cells = state.meta.settings.grid(state.schema).chunk_spans(head.get("start", at))[0]
+    return int(np.count_nonzero(changes(slots, cells)))
+
+
+def _disk_stats(state: TableState) -> dict[str, int]:
+    """Dead chunks in a segment that a checkpoint holds cannot be given back, and count as its own."""
+    files, own = state.files, state.data_files()
+    stuck = sum(segment.garbage for segment in files.segments.values() if segment.name in files.held)
+    only_held = sum(size for name, size in files.held.items() if name not in own)
+    return {
+        "disk_bytes": sum(own.values()) - stuck + state.log.size + 2 * state.manifest.size,
+        "files": len(own.keys() | files.held.keys()) + 4,  # with `meta`, the log and the manifests
+        "checkpoints": len(files.checkpoints),
+        "checkpoint_bytes": only_held + stuck,
+    }
+
+
 def _reservoir_stats(state: TableState) -> dict[str, Any]:
-    contents, index = state.contents, state.contents.index
-    assert contents.long_term.sample is not None
-    splice = contents.long_term.sample.settings.splice
-    streams, starts = np.array(contents.long_term.sample.splices(), np.int64).reshape(-1, 2).T
-    slots = index.slots(streams, starts + splice - 1)
-    ages = index.next_arrival - 1 - index.arrivals.take(slots[index.flags.take(slots) & IN_RESERVOIR > 0])
+    contents, splices = state.contents, state.contents.index.splices
+    slots, at = splices.rows_of(splices.occupied())
+    starts, stops = splices.get("start", at), splices.get("stop", at)
+    ages = contents.index.next_arrival - 1 - contents.arrivals.at(slots, stops - 1, exact=False)
     quantiles = np.quantile(ages, [0, 0.25, 0.5, 0.75, 1]).round().astype(int).tolist() if len(ages) else []
     return {
-        "long_term_steps": len(ages) * splice,
+        "long_term_steps": int((stops - starts).sum()),
         "splices_offered": contents.long_term.offered,
         "long_term_ages": dict(zip(("min", "p25", "median", "p75", "max"), quantiles, strict=False)),
     }

@@ -1,98 +1,131 @@
-"""A table's streams. A stream is one writer's steps."""
+"""A table's streams, in arrays by slot. A stream is one writer's steps, or one environment's."""
 
 import time
-from collections.abc import Iterable
-from dataclasses import dataclass, field
-from typing import Any
+from typing import NamedTuple
+
+import numpy as np
 
 from replaysvc.core import stream_keys
-from replaysvc.core.locks import TableLocks, requires
-from replaysvc.storage.chunk import Chunk
-from replaysvc.storage.chunk_series import ChunkSeries
-from replaysvc.storage.journal import StreamRecord
-from replaysvc.storage.meta import TableMeta
+from replaysvc.core.ranges import grown
+from replaysvc.core.schema import Array
+from replaysvc.engine.table.head import Head
+from replaysvc.sampling.index import StepIndex
+from replaysvc.storage.stream_rows import STREAM, StreamRows
 
 
-@dataclass(slots=True, eq=False)
-class Stream:
-    """`first <= next`, and its chunks hold every step between the two that damage has not taken."""
+class Stream(NamedTuple):
+    """One stream as it was at some moment, for those who show streams one by one."""
 
     number: int
     key: bytes
     worker: int | str
-    first: int = 0  # the oldest position in the FIFO, or `next` if it has none there
-    next: int = 0
-    closed: bool = False
-    chunks: ChunkSeries = field(default_factory=ChunkSeries)
-    served: int = 0  # in a Fifo table, the end of the last window served
-    writer: object | None = None  # the connection that may append
-    last_active: float = field(default_factory=time.time)
-    in_eviction_order: bool = False
-    tag: int = field(init=False)  # the part of its key that is in its step ids
-
-    def __post_init__(self) -> None:
-        self.tag = stream_keys.tag_of(self.key)
-
-    @property
-    def growing_chunk(self) -> Chunk | None:
-        return last if (last := self.chunks.last) and last.growing else None
-
-    def stop_growing(self) -> None:
-        """Its next step will start a new chunk, so that the present one can be sealed."""
-        if chunk := self.growing_chunk:
-            chunk.growing = False
-
-    def first_stored(self, position: int) -> int:
-        """`position`, or the end of the gap that it lies in."""
-        chunk = self.chunks.first_from(position)
-        return max(position, chunk.start) if chunk else self.next
-
-    def count_stored(self, start: int, stop: int) -> int:
-        chunks = self.chunks.overlapping(start, stop) if start < stop else ()
-        return sum(min(chunk.stop, stop) - max(chunk.start, start) for chunk in chunks)
-
-    def record(self) -> StreamRecord:
-        return StreamRecord(self.number, self.key.hex(), self.worker, self.first, self.next, self.closed)
-
-    def chunk_header(self, table: TableMeta) -> dict[str, Any]:
-        """What makes one of its chunk files describe itself."""
-        assert table.schema is not None
-        about = {"table": table.name, "table_id": table.id, "fields": table.schema.to_layout()}
-        return about | {"worker": self.worker, "token": self.key.hex()}
-
-    def live_spans(self) -> list[tuple[int, int]]:
-        return spans_of(self.chunks, self.first)
+    first: int  # the oldest position in the FIFO, or `next` if it has none there
+    next: int
+    closed: bool
+    connected: bool
+    last_active: float
 
 
-class Streams(dict[int, Stream]):
-    """By number, and in `by_key` under their keys. Adding and forgetting take both of the table's locks."""
+class Streams:
+    """What the index does not need to know of them. Adding and forgetting take both of the table's locks."""
 
-    def __init__(self, locks: TableLocks) -> None:
-        self.locks = locks
-        self.by_key: dict[bytes, Stream] = {}
+    def __init__(self, index: StepIndex, head: Head) -> None:
+        self._index = index
+        self._head = head
         self.next_number = 0
-        self.unlogged: set[Stream] = set()  # whose record has changed since it was last logged
-        self.emptied: set[Stream] = set()  # that may be ready to be forgotten
-        self.newly_closed: set[Stream] = set()  # whose tails a Fifo table has yet to look at
+        self.keys: Array = np.zeros((1, stream_keys.SIZE), np.uint8)
+        self._workers: Array = np.zeros(1, object)
+        self._environments: Array = np.zeros(1, np.int32)
+        self.closed: Array = np.zeros(1, bool)
+        self.holders: Array = np.zeros(1, np.int32)  # the call that may append, or 0
+        self.last_active: Array = np.zeros(1)
+        self.served: Array = np.zeros(1, np.int64)  # in a Fifo table, the end of the last window served
+        self.newly_closed: Array = np.zeros(1, bool)  # a Fifo table has yet to look at its tail
+        self.unlogged: Array = np.zeros(1, bool)  # its row has changed since it was last logged
+        self.unsaved: Array = np.zeros(1, bool)  # or since the manifest last got it
 
-    @requires("mutex", "write")
-    def add(self, stream: Stream) -> None:
-        self[stream.number] = self.by_key[stream.key] = stream
-        self.next_number = max(self.next_number, stream.number + 1)
+    def __len__(self) -> int:
+        return self._index.count
 
-    @requires("mutex", "write")
-    def forget(self, stream: Stream) -> None:
-        del self[stream.number]
-        self.by_key.pop(stream.key, None)
-        self.newly_closed.discard(stream)
+    def add(self, listed: StreamRows) -> Array:
+        """Their numbers rise, and follow those in use. Return their slots."""
+        rows, index = listed.rows, self._index
+        slots = index.add_streams(rows["number"].astype(np.int64), rows["next"])
+        index.first[slots] = rows["first"]
+        workers = np.fromiter(listed.workers, object, len(listed.workers))
+        values = {
+            "keys": rows["key"],
+            "_workers": workers[rows["worker"]],
+            "_environments": rows["environment"],
+        }
+        values |= {"closed": rows["closed"], "newly_closed": rows["closed"], "last_active": time.time()}
+        for name, value in (values | dict.fromkeys(("holders", "served", "unlogged", "unsaved"), 0)).items():
+            setattr(self, name, column := grown(getattr(self, name), int(slots.max(initial=0)) + 1))
+            column[slots] = value
+        self.next_number = max(self.next_number, int(rows["number"].max(initial=0)) + bool(len(rows)))
+        return slots
+
+    def forget(self, slots: Array) -> None:
+        self.keys[slots], self._workers[slots], self.closed[slots], self.newly_closed[slots] = (
+            0,
+            None,
+            False,
+            False,
+        )
+        self._index.forget(slots)
+
+    def changed(self, slots: Array) -> None:
+        self.unlogged[slots] = self.unsaved[slots] = True
+
+    def find(self, keys: Array) -> Array:
+        """The slot of the newest stream with each key, or 0. It looks at every stream, but briefly."""
+        numbers, whole = self._index.numbers, f"V{stream_keys.SIZE}"
+        near = np.isin(self.keys.view(np.uint64)[:, 0], keys.view(np.uint64)[:, 0]).nonzero()[0]
+        near = near[numbers[near] >= 0]
+        near = near[numbers[near].argsort()]
+        known = dict(zip(self.keys[near].view(whole).reshape(-1).tolist(), near.tolist(), strict=True))
+        return np.array(
+            list(map(known.get, keys.view(whole).reshape(-1).tolist(), [0] * len(keys))), np.int64
+        )
+
+    def tags(self, slots: Array) -> Array:
+        return stream_keys.tags_of(self.keys[slots])
+
+    def imported(self, slots: Array) -> Array:
+        return stream_keys.are_imported(self.keys[slots])
+
+    def rows(self, slots: Array) -> StreamRows:
+        index, rows = self._index, np.empty(len(slots), STREAM)
+        workers = self._workers[slots].tolist()
+        places = {worker: place for place, worker in enumerate(dict.fromkeys(workers))}
+        rows["worker"], rows["environment"] = (
+            list(map(places.__getitem__, workers)),
+            self._environments[slots],
+        )
+        rows["number"], rows["key"], rows["closed"] = (
+            index.numbers[slots],
+            self.keys[slots],
+            self.closed[slots],
+        )
+        rows["first"], rows["next"] = index.first[slots], index.next[slots]
+        rows["sealed"] = self._head.starts(slots, index.next[slots])
+        return StreamRows(rows, list(places))
+
+    def listed(self, slots: Array) -> list[Stream]:
+        index = self._index
+        labels = map(label, self._workers[slots].tolist(), self._environments[slots].tolist())
+        keys = self.keys[slots].view(f"V{stream_keys.SIZE}").reshape(-1).tolist()
+        rest = (
+            index.first[slots],
+            index.next[slots],
+            self.closed[slots],
+            self.holders[slots] > 0,
+            self.last_active[slots],
+        )
+        return list(
+            map(Stream, index.numbers[slots].tolist(), keys, labels, *(column.tolist() for column in rest))
+        )
 
 
-def spans_of(chunks: Iterable[Chunk], first: int = 0) -> list[tuple[int, int]]:
-    """The unbroken ranges that `chunks` hold from position `first` on."""
-    spans: list[tuple[int, int]] = []
-    for chunk in chunks:
-        if spans and spans[-1][1] == chunk.start:
-            spans[-1] = spans[-1][0], chunk.stop
-        elif chunk.stop > first:
-            spans.append((max(chunk.start, first), chunk.stop))
-    return spans
+def label(worker: int | str, environment: int) -> int | str:
+    return worker if environment < 0 else f"{worker}/{environment}"

@@ -24,6 +24,32 @@ class Signal:
                 self._condition.wait(seconds)
 
 
+class Alarm:
+    """Wakes a table's maintenance, which sleeps for as long as the table is idle."""
+
+    def __init__(self) -> None:
+        self._changed = threading.Event()
+        self._urgent = threading.Event()
+
+    def soon(self) -> None:
+        if not self._changed.is_set():
+            self._changed.set()
+
+    def now(self) -> None:
+        if not self._urgent.is_set():
+            self._urgent.set()
+        self.soon()
+
+    def wait(self, idle_seconds: float, tick_seconds: float) -> bool:
+        """Wait for any change, and then for an urgent one. Return whether there was one."""
+        self._changed.wait(idle_seconds)
+        self._urgent.wait(tick_seconds)
+        changed = self._changed.is_set()
+        self._changed.clear()
+        self._urgent.clear()
+        return changed
+
+
 class Caller:
     """The client behind a call. Its waits end when it goes away."""
 

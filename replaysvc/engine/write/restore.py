@@ -19,24 +19,22 @@ from replaysvc.core import limits, stream_keys
 from replaysvc.core.errors import InvalidRequest, quoted
 from replaysvc.core.schema import Array
 from replaysvc.engine.store import Engine
-from replaysvc.engine.table.streams import Stream
 from replaysvc.engine.write import imports
-from replaysvc.engine.write.ingest import check_parts
+from replaysvc.engine.write.incoming import check_parts, in_groups
 from replaysvc.protocol import wire
-from replaysvc.sampling.index import FIRST, LAST, PAGE, PAGE_BITS
 from replaysvc.sampling.reservoir import NO_THRESHOLD
-from replaysvc.storage import chunk_file, format, journal, log, meta, records
-from replaysvc.storage.block import MARK, Block, merge
-from replaysvc.storage.directory import ChunkName, remove_tree
+from replaysvc.storage import meta
+from replaysvc.storage.blocks import FIRST, LAST, STEP_MARK, Blocks
+from replaysvc.storage.directory import remove_tree
+from replaysvc.storage.journal import Priorities
 from replaysvc.storage.meta import TableMeta
+from replaysvc.storage.new_folder import FolderBuilder
+from replaysvc.storage.stream_rows import MAX_NUMBER
 from replaysvc.v1 import replay_pb2 as pb
 
-_MAX_STREAM = (1 << 31) - 2
-_MAX_CHUNK_BYTES = 64 << 20
-_BLOCK_OVERHEAD = 100  # for each part in memory
 _MAX_COUNTERS = 64
 _COUNTER_RANGES = {
-    "next_stream": (0, _MAX_STREAM + 1),
+    "next_stream": (0, MAX_NUMBER + 1),
     "shards": (1, limits.SHARDS),
     "threshold": (0, NO_THRESHOLD),
 }
@@ -72,24 +70,15 @@ class Restore:
         self._engine = engine
         self._counters = _check_counters(header.counters)
         self._meta = self._describe(header.info)
-        self._streams: dict[int, Stream] = {}
+        self._streams: dict[int, pb.StreamState] = {}
         self._tokens: set[bytes] = set()
         self._plans: imports.Plans = {}
         self._barred: list[meta.Barred] = []
-        self._blocks: list[Block] = []  # of the chunk being gathered
-        self._gathered_bytes = 0
         self._reached = (-1, 0, -1)  # the last step's stream, its position + 1, and its arrival
         self._arrivals: list[Array] = []
         self._oldest_live = self._counters.get("next_arrival", 0)
-        self._last_page: tuple[int, Array | float] = -1, 0.0
-        self._log_size = records.HEADER_BYTES
         self._draft = engine.make_draft()
-        try:
-            self._log = self._draft.create(log.NAME)
-            self._record(journal.meta_entry(self._meta))
-        except BaseException:
-            self.close()
-            raise
+        self._builder = FolderBuilder(self._draft, self._meta)
 
     def _describe(self, info: pb.TableInfo) -> TableMeta:
         settings = wire.settings_from_wire(info)
@@ -98,19 +87,12 @@ class Restore:
         self._engine.check_adoptable(described)
         if described.id and self._engine.is_free(described):
             return described
-        if settings.reservoir and settings.reservoir.seed is None:
-            # The id stood in for the seed, and the reservoir's contents follow from that.
-            seeded = dataclasses.replace(settings.reservoir, seed=described.id)
-            settings = dataclasses.replace(settings, reservoir=seeded)
-        return dataclasses.replace(described, id=secrets.randbits(64), settings=settings)
-
-    def _record(self, entry: records.Entry) -> None:
-        self._log_size = records.append(self._log, self._log_size, [entry])
+        return described.under_id(secrets.randbits(64))
 
     def add(self, message: pb.CopyPart, payload: Sequence[Bytes]) -> None:
         self._engine.resources.check_room(message.ByteSize() + sum(map(len, payload)))
-        if message.streams:
-            self._record(journal.streams_entry([self._add_stream(sent).record() for sent in message.streams]))
+        for sent in message.streams:
+            self._add_stream(sent)
         if message.plans:
             imports.amend(self._plans, list(message.plans))
         if payload:
@@ -118,9 +100,9 @@ class Restore:
         if message.last:
             self._finish()
 
-    def _add_stream(self, sent: pb.StreamState) -> Stream:
+    def _add_stream(self, sent: pb.StreamState) -> None:
         limits.check_int("The number of streams", len(self._streams) + 1, 1, limits.STREAMS)
-        limits.check_int("A stream's id", sent.id, 0, _MAX_STREAM)
+        limits.check_int("A stream's id", sent.id, 0, MAX_NUMBER)
         limits.check_int("A stream's length", sent.next, 0, limits.STREAM_STEPS)
         limits.check_int("A stream's first position", sent.first, 0, sent.next)
         if len(sent.token) != stream_keys.SIZE or sent.token in self._tokens or sent.id in self._streams:
@@ -133,8 +115,8 @@ class Restore:
         for span in sent.barred:
             limits.check_int("A barred range's end", span.stop, span.start, limits.STREAM_STEPS)
             self._barred.append(meta.Barred(sent.id, stream_keys.tag_of(sent.token), span.start, span.stop))
-        self._streams[sent.id] = Stream(sent.id, sent.token, worker, sent.first, sent.next, sent.closed)
-        return self._streams[sent.id]
+        self._streams[sent.id] = sent
+        self._builder.add_stream(sent.id, sent.token, worker, sent.first, sent.next, sent.closed)
 
     def _add_steps(self, message: pb.CopyPart, payload: Sequence[Bytes]) -> None:
         schema, stream = self._meta.schema, self._streams.get(message.stream)
@@ -142,36 +124,26 @@ class Restore:
             raise InvalidRequest(
                 "Steps must have marks, priorities and blocks, and follow their fields and stream."
             )
-        parts, width = payload[2:], len(schema.columns)
+        parts = in_groups(payload[2:], len(schema.columns))
         counts = check_parts(parts, schema.columns, schema)
-        start, stop = message.start, message.start + sum(counts)
-        if (stream.number, start) < self._reached[:2] or stop > stream.next:
+        start, stop = message.start, message.start + int(counts.sum())
+        if (stream.id, start) < self._reached[:2] or stop > stream.next:
             raise InvalidRequest(
                 "Steps must come once, in order of stream and position, and lie in their stream."
             )
         marks = self._check_marks(payload[0], stream, start, stop)
         if len(payload[1]):
             self._add_priorities(payload[1], stream, start, stop)
-        if (stream.number, start) != self._reached[:2]:
-            self._write_chunk()
-        at = start
-        for number, rows in enumerate(counts):
-            if self._blocks and at + rows - self._blocks[0].start > limits.CHUNK_STEPS:
-                self._write_chunk()
-            own = tuple(map(bytes, parts[number * width : (number + 1) * width]))
-            self._blocks.append(Block(at, at + rows, own, marks[at - start :][:rows].tobytes()))
-            self._gathered_bytes += self._blocks[-1].size + _BLOCK_OVERHEAD * width
-            at += rows
-            self._reached = stream.number, at, int(marks["arrival"][-1])
-        if message.ends_chunk or self._gathered_bytes > _MAX_CHUNK_BYTES:
-            self._write_chunk()
+        blocks = Blocks.of_stream(stream.id, start + np.append(0, counts.cumsum()), parts, self._arrivals[-1])
+        self._builder.add_steps(blocks, blocks.marks(marks["flags"]))
+        self._reached = stream.id, stop, int(blocks.arrivals[-1])
 
-    def _check_marks(self, data: Bytes, stream: Stream, start: int, stop: int) -> Array:
-        if len(data) != (stop - start) * MARK.itemsize:
-            raise InvalidRequest(f"Each step needs a mark of {MARK.itemsize} bytes.")
-        marks = np.frombuffer(data, MARK)
+    def _check_marks(self, data: Bytes, stream: pb.StreamState, start: int, stop: int) -> Array:
+        if len(data) != (stop - start) * STEP_MARK.itemsize:
+            raise InvalidRequest(f"Each step needs a mark of {STEP_MARK.itemsize} bytes.")
+        marks = np.frombuffer(data, STEP_MARK)
         arrivals = marks["arrival"].copy()
-        before = self._reached[2] if self._reached[0] == stream.number else -1
+        before = self._reached[2] if self._reached[0] == stream.id else -1
         if (
             arrivals[0] <= before
             or arrivals[-1] >= self._counters.get("next_arrival", 0)
@@ -186,42 +158,20 @@ class Restore:
             self._oldest_live = min(self._oldest_live, int(arrivals[max(0, stream.first - start)]))
         return marks
 
-    def _add_priorities(self, data: Bytes, stream: Stream, start: int, stop: int) -> None:
+    def _add_priorities(self, data: Bytes, stream: pb.StreamState, start: int, stop: int) -> None:
         if len(data) != 4 * (stop - start) or not ((values := np.frombuffer(data, "<f4")) >= 0).all():
             raise InvalidRequest(
                 "Priorities must be one float32 for each step, and neither NaN nor negative."
             )
-        keys = stream.number << 32 | np.arange(start >> PAGE_BITS, (stop - 1 >> PAGE_BITS) + 1)
-        pages = np.zeros((len(keys), PAGE), np.float32)
-        if self._last_page[0] == keys[0]:  # a record replaces whole pages, so repeat the shared one
-            pages[0] = self._last_page[1]
-        pages.reshape(-1)[start % PAGE :][: len(values)] = values
-        self._last_page = int(keys[-1]), pages[-1]
-        self._record(journal.priority_pages_entry(journal.PriorityPages(keys, pages)))
-
-    def _write_chunk(self) -> None:
-        if not self._blocks:
-            return
-        described, stream = self._meta, self._streams[self._reached[0]]
-        schema, settings = described.schema, described.settings
-        assert schema is not None
-        blocks = merge(self._blocks, schema, settings.grid(schema), settings.mutable_columns(schema))
-        name = ChunkName(stream.number, stream.tag, blocks[0].start, 0)
-        file = chunk_file.write(self._draft, name, stream.chunk_header(described), blocks)
-        self._record(journal.files_entry(added=[file.name]))
-        self._blocks, self._gathered_bytes = [], 0
+        streams, starts, stops = np.array([[stream.id], [start], [stop]])
+        self._builder.add_priorities(Priorities(streams, starts, stops, values.copy()))
 
     def _finish(self) -> None:
-        self._write_chunk()
         self._check_arrivals()
         self._meta = dataclasses.replace(self._meta, barred=tuple(self._barred))
-        self._record(journal.meta_entry(self._meta))
-        self._record(journal.state_entry(self._counters))
-        self._log.write(0, [records.header(format.LOG, self._log_size)])
-        self._log.sync()
         if self._plans:
             imports.write(self._draft, self._plans)
-        meta.write(self._draft, self._meta)
+        self._builder.finish(self._meta, self._counters)
         self._engine.adopt(self._draft, self._meta)
 
     def _check_arrivals(self) -> None:

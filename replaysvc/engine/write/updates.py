@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -9,17 +10,28 @@ from replaysvc import codec
 from replaysvc.codec import Bytes, Run
 from replaysvc.core import limits, step_ids
 from replaysvc.core.errors import InvalidRequest
+from replaysvc.core.ranges import joined
 from replaysvc.core.schema import Array, Field
 from replaysvc.engine.maintenance.maintainer import Maintainer
 from replaysvc.engine.maintenance.quarantine import quarantine
 from replaysvc.engine.table import budget
 from replaysvc.engine.table.state import TableState
-from replaysvc.engine.write.ingest import check_parts
+from replaysvc.engine.table.stored import Located
+from replaysvc.engine.write.incoming import check_parts, in_groups
 from replaysvc.engine.write.patching import Patching
-from replaysvc.sampling.index import HELD
 from replaysvc.storage import journal
-from replaysvc.storage.chunk import Chunk, ChunkDamage
-from replaysvc.storage.patch import Rewrite
+from replaysvc.storage.patch import Patch, Rewrite
+from replaysvc.storage.reading import StepsDamaged
+
+
+class _Piece(NamedTuple):
+    """Some steps of one run of an update."""
+
+    stream: int
+    start: int
+    stop: int
+    origin: int  # the position of its parts' first row
+    parts: Sequence[Bytes]
 
 
 class Updates:
@@ -50,21 +62,23 @@ class Updates:
         fields = state.meta.settings.rewritable(state.schema, keys) if keys else []
         if len(run_ids) * len(fields) != len(parts) * step_ids.SIZE or bool(run_ids) != bool(parts):
             raise InvalidRequest("An update must have one part for each key, for each 20-byte run id.")
-        lengths = check_parts(parts, [field.alone() for field in fields], state.schema) if parts else []
+        runs = in_groups(parts, len(fields)) if parts else np.empty((0, 1), object)
+        lengths = check_parts(runs, [field.alone() for field in fields], state.schema)
         state.check_open()
         if count or parts:
             state.resources.check_room(len(priorities) * 4 + sum(map(len, parts)))
-            self._maintainer.repair_log()
-        rewritten = self._rewrite(fields, run_ids, lengths, parts) if parts else 0
+            self._maintainer.committer.repair()
+        rewritten = self._rewrite(fields, run_ids, lengths, runs) if parts else 0
         with state.locks.mutex:
             state.check_open()
             prioritized = self._prioritize(priority_ids, values) if count else 0
             applied = max(rewritten, prioritized)
             state.counters.updated += applied
-            state.counters.updates_skipped += max(sum(lengths), count) - applied
+            state.counters.updates_skipped += max(int(lengths.sum()), count) - applied
             state.counters.update_ticket += bool(count or parts)
-            if (count or parts) and not state.write_back.unsynced_patches:
+            if (count or parts) and not state.contents.stored.patches.unsynced:
                 self._only_logged.append((state.log.appended, state.counters.update_ticket))
+            state.alarm.soon()
             return state.counters.update_ticket
 
     @property
@@ -75,64 +89,87 @@ class Updates:
                 self._logged_ticket = self._only_logged.popleft()[1]
             return max(self._logged_ticket, self._patching.durable_ticket)
 
-    def _resolve(self, ids: Bytes) -> tuple[Array, Array, Array]:
-        """Streams and positions, and which of the ids name a stream of this table."""
-        tables, streams, tags, positions = step_ids.unpack(ids)
-        numbers, inverse = np.unique(streams, return_inverse=True)
-        found = map(self._state.contents.streams.get, numbers.tolist())
-        own_tags = np.array([stream.tag if stream else -1 for stream in found])[inverse]
-        known = (tables == np.uint64(self._state.meta.id)) & (tags == own_tags)
-        return streams, positions, known & (positions < limits.STREAM_STEPS)
+    def _resolve(self, ids: Bytes) -> tuple[Array, Array]:
+        """Slots and positions. The slot is 0 for an id that names no stream of this table."""
+        contents, (tables, numbers, tags, positions) = self._state.contents, step_ids.unpack(ids)
+        slots = contents.index.slots(numbers)
+        known = (tables == np.uint64(self._state.meta.id)) & (tags == contents.streams.tags(slots))
+        known &= positions < limits.STREAM_STEPS
+        return slots * known, positions * known
 
     def _prioritize(self, ids: Bytes, values: Array) -> int:
-        state, index = self._state, self._state.contents.index
-        streams, positions, known = self._resolve(ids)
-        streams, positions, values = streams[known], positions[known], values[known]
-        slots = index.slots(streams, positions)
-        held = index.flags.take(slots) & HELD > 0
+        state, contents = self._state, self._state.contents
+        slots, positions = self._resolve(ids)
+        held = contents.count_held(slots, positions, positions + 1) > 0
         if held.any():
-            update = journal.Priorities(streams[held], positions[held], values[held])
+            numbers, positions, values = contents.index.numbers[slots[held]], positions[held], values[held]
+            update = journal.Priorities(*joined(numbers, positions, positions + 1), values)
             state.log.append([journal.priorities_entry(update)])
+            # The first priorities of a table also fix those of its other steps.
+            state.wants_snapshot |= contents.index.pages is None or contents.index.pages.priorities is None
             with state.locks.writing():
-                state.selection.set_priorities(slots[held], update.values)
+                state.selection.set_priorities(numbers, positions, values)
                 budget.evict(state)
         return int(held.sum())
 
-    def _rewrite(
-        self, fields: list[Field], run_ids: bytes, lengths: list[int], parts: Sequence[Bytes]
-    ) -> int:
-        state, contents = self._state, self._state.contents
-        by_chunk: dict[Chunk, list[tuple[int, int, int, Sequence[Bytes]]]] = {}
-        applied = 0
+    def _rewrite(self, fields: list[Field], run_ids: bytes, lengths: Array, runs: Array) -> int:
+        state, contents, written = self._state, self._state.contents, []
         self._patching.before_update()
         with state.locks.reading():
-            streams, starts, known = (array.tolist() for array in self._resolve(run_ids))
-            for run, (number, start, length) in enumerate(zip(streams, starts, lengths, strict=True)):
-                if known[run] and (held := contents.index.count_held(number, start, start + length)):
-                    applied += held
-                    own = parts[run * len(fields) : (run + 1) * len(fields)]
-                    for chunk in contents.streams[number].chunks.overlapping(start, start + length):
-                        low, high = max(start, chunk.start), min(start + length, chunk.stop)
-                        by_chunk.setdefault(chunk, []).append((low, high, low - start, own))
-        for chunk, pieces in by_chunk.items():
-            try:
-                self._patching.make_writable(chunk)
-                with chunk.lock:
-                    state.check_open()
-                    if not chunk.dropped:
-                        self._patching.write(chunk, [self._as_columns(chunk, fields, *p) for p in pieces])
-            except ChunkDamage as damage:
-                quarantine(state, damage)
+            slots, starts = self._resolve(run_ids)
+            held = contents.count_held(slots, starts, starts + lengths)
+            listed = (
+                array[held > 0].tolist()
+                for array in (contents.index.numbers[slots], starts, starts + lengths, starts, runs)
+            )
+            pending = list(map(_Piece, *listed))
+        while pending:
+            with state.files.pins.pinned():
+                by_patch, pending = self._by_patch(pending), []
+                for patch, pieces in by_patch.items():
+                    if self._write(patch, fields, pieces):
+                        written.append(patch)
+                    else:
+                        pending += pieces
         if state.meta.settings.max_bytes:
             with state.locks.changing():
                 budget.evict(state)
-        self._patching.after_update(list(by_chunk))
-        return applied
+        self._patching.after_update(written)
+        return int(held.sum())
 
-    def _as_columns(
-        self, chunk: Chunk, fields: list[Field], start: int, stop: int, skip: int, parts: Sequence[Bytes]
-    ) -> Rewrite:
+    def _by_patch(self, pieces: list[_Piece]) -> dict[Patch, list[_Piece]]:
+        """What is stored of them, cut at the edges of patches, which are made as needed."""
+        contents, by_patch = self._state.contents, {}  # type: ignore[var-annotated]
+        with self._state.locks.mutex:
+            numbers, starts, stops = np.array([piece[:3] for piece in pieces]).T
+            spans = contents.stored.spans(contents.index.slots(numbers), starts, stops)
+            for which, start, stop in zip(*(array.tolist() for array in spans), strict=True):
+                while start < stop:
+                    patch = self._patching.patch_at(pieces[which].stream, start)
+                    by_patch.setdefault(patch, []).append(
+                        pieces[which]._replace(start=start, stop=min(stop, patch.stop))
+                    )
+                    start = patch.stop
+            self._patching.weigh(list(by_patch))
+        return by_patch
+
+    def _write(self, patch: Patch, fields: list[Field], pieces: list[_Piece]) -> bool:
+        """False if the patch has gone meanwhile, so that the pieces need another."""
+        try:
+            self._patching.make_writable(patch)
+            with patch.lock:
+                self._state.check_open()
+                if patch.dropped:
+                    return False
+                self._patching.write(patch, [self._as_columns(fields, piece) for piece in pieces])
+                return True
+        except StepsDamaged as damage:
+            quarantine(self._state, damage)
+            return False
+
+    def _as_columns(self, fields: list[Field], piece: _Piece) -> Rewrite:
         """A field that was made mutable late shares a column, whose other fields are carried over."""
+        (_, start, stop, _, parts), skip = piece, piece.start - piece.origin
         columns = self._state.schema.columns
         rewritten: list[tuple[int, Bytes]] = []
         shared: dict[int, Array] = {}
@@ -142,10 +179,15 @@ class Updates:
                 rewritten.append((column.index, codec.cut(part, column, skip, stop - start)))
                 continue
             if column.index not in shared:
-                shared[column.index] = chunk.rows(column, start, stop)
+                shared[column.index] = self._locate(piece).rows(column, start, stop)
             rows = codec.decode([Run(part, skip, stop - start)], field.nbytes)
             shared[column.index][:, field.offset : field.offset + field.nbytes] = rows
         rewritten += [
             (index, codec.encode(rows, columns[index], quick=True)) for index, rows in shared.items()
         ]
         return Rewrite(start, stop, rewritten)
+
+    def _locate(self, piece: _Piece) -> Located:
+        state, (numbers, starts, stops) = self._state, np.array([piece[:3]]).T
+        with state.locks.reading():
+            return state.contents.locate(state.schema, state.contents.index.slots(numbers), starts, stops)

@@ -8,12 +8,13 @@ from replaysvc.sampling.selectors.uniform import UniformSelector
 
 
 class FifoSelector(UniformSelector):
-    """A draw that only looks, as an evaluation does, has nothing `unserved` and is uniform."""
+    """A draw that only looks, as an evaluation does, has no `stride` and is uniform."""
 
     def pick(self, rows: Rows) -> Picks:
-        if rows.unserved is None:
+        if not rows.stride:
             return super().pick(rows)
-        valid, (cursors, stride) = self._valid, rows.unserved
-        taken = earliest_finished(valid, cursors, stride, len(rows.uniforms))
-        ends = [valid.index.slot(stream, start + valid.shape.length - 1) for stream, start in taken]
-        return Picks(np.array(ends, np.int64), np.ones(len(ends)))
+        # Each stream's cursor is its first step, since served steps are evicted.
+        valid, index = self._valid, self._valid.index
+        slots = (index.next - index.first >= valid.shape.length).nonzero()[0]
+        ends = earliest_finished(valid, slots, index.first[slots], rows.stride, len(rows.uniforms))
+        return Picks(ends, np.ones(len(ends)))

@@ -5,8 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from replaysvc.core.schema import Array
-from replaysvc.sampling.selectors.protocol import Mass, Picks, Rows, WindowSelector
-from replaysvc.sampling.valid import Change
+from replaysvc.sampling.selectors.protocol import Change, Mass, Picks, Rows, WindowSelector
 
 
 class MixtureSelector(WindowSelector):
@@ -22,18 +21,18 @@ class MixtureSelector(WindowSelector):
             component.resum(extents)
 
     def pick(self, rows: Rows) -> Picks:
-        slots = np.empty(len(rows.uniforms), np.int64)
+        ends = np.empty(len(rows.uniforms), np.int64)
         for number in set(rows.components.tolist()):
             own = rows.components == number
-            slots[own] = (
-                self._components[number].pick(Rows(rows.components[own], rows.uniforms[own], [1])).slots
+            ends[own] = (
+                self._components[number].pick(Rows(rows.components[own], rows.uniforms[own], [1])).ends
             )
-        return Picks(slots, self.probability(slots, rows.shares))
+        return Picks(ends, self.probability(ends, rows.shares))
 
-    def probability(self, slots: Array, shares: Sequence[float]) -> Array:
+    def probability(self, ends: Array, shares: Sequence[float]) -> Array:
         """A window's chance is the sum over all components, whichever one drew it."""
         pairs = zip(self._components, shares, strict=True)
-        return sum((one.probability(slots, [share]) for one, share in pairs if share), np.zeros(len(slots)))
+        return sum((one.probability(ends, [share]) for one, share in pairs if share), np.zeros(len(ends)))
 
     def masses(self) -> list[Mass]:
         return [mass for component in self._components for mass in component.masses()]

@@ -4,32 +4,31 @@ import numpy as np
 
 from replaysvc.core.policies import Prioritized
 from replaysvc.core.schema import Array
-from replaysvc.sampling.index import PAGE, grown
-from replaysvc.sampling.selectors.protocol import Mass
-from replaysvc.sampling.selectors.uniform import UniformSelector
+from replaysvc.sampling.pages import PAGE, enlarge
+from replaysvc.sampling.selectors.protocol import Change, Mass
+from replaysvc.sampling.selectors.uniform import PagedSelector
 from replaysvc.sampling.tree import WeightTree
-from replaysvc.sampling.valid import Change, ValidWindows
+from replaysvc.sampling.valid import ValidWindows
 
 _LARGEST_WEIGHT = 1e280  # so that no sum of finite priorities overflows
 
 
-class PrioritizedSelector(UniformSelector):
+class PrioritizedSelector(PagedSelector):
     """It keeps a weight for each window, at its last step. Infinite ones, if any, share all the chance."""
 
     def __init__(self, options: Prioritized, valid: ValidWindows) -> None:
         super().__init__(options, valid)
-        self._index = index = valid.index
         self._options = options
         self._span = 1 if valid.shape.frame_stack else valid.shape.length  # the steps whose priorities count
         self._weights: Array = np.zeros((1, PAGE))
         self._positive: Array = np.zeros(1, np.uint8)  # by page: the windows whose weight is above 0
-        self._finite = WeightTree(index, lambda pages: self._weights[pages])
-        self._infinite = WeightTree(index, lambda pages: np.isinf(self._weights[pages]))
+        self._finite = WeightTree(self._pages, lambda pages: self._weights[pages])
+        self._infinite = WeightTree(self._pages, lambda pages: np.isinf(self._weights[pages]))
 
     def update(self, change: Change) -> None:
         pages, valid, context, wanted = change
-        assert self._index.priorities is not None
-        priorities = self._index.priorities[context].reshape(-1).astype(np.float64)
+        assert self._pages.priorities is not None
+        priorities = self._pages.priorities[context].reshape(-1).astype(np.float64)
         exponent, max_fraction = self._options.exponent, self._options.max_fraction
         with np.errstate(over="ignore"):
             powers = priorities**exponent
@@ -42,9 +41,9 @@ class PrioritizedSelector(UniformSelector):
         if max_fraction < 1:
             blended += (1 - max_fraction) / self._span * _trailing(np.add, powers, self._span)
         weights = np.where(valid, blended.reshape(-1, PAGE)[wanted], 0.0)
-        self._weights = grown(self._weights, len(self._index.flags))
+        enlarge(self._weights, len(self._pages.keys))
         self._weights[pages] = weights
-        self._positive = grown(self._positive, len(self._index.flags))
+        enlarge(self._positive, len(self._pages.keys))
         self._positive[pages] = (weights > 0).sum(axis=1)
         self._finite.set_pages(pages, weights)
         self._infinite.set_pages(pages, np.isinf(weights))
@@ -59,18 +58,18 @@ class PrioritizedSelector(UniformSelector):
         return [Mass(self._finite.total, 1)] if self._finite.total else super().masses()
 
     def possible(self) -> list[int]:
-        positive = self._infinite.total or self._positive[self._index.all_pages()].sum()
+        positive = self._infinite.total or self._positive[self._pages.in_order()].sum()
         return [int(positive)] if positive else super().possible()
 
     def _draw(self, uniforms: Array) -> Array:
         tree = self._infinite if self._infinite.total else self._finite
-        return tree.draw(uniforms) if tree.total else super()._draw(uniforms)
+        return self._ends_at(tree.draw(uniforms)) if tree.total else super()._draw(uniforms)
 
-    def _chance(self, slots: Array) -> Array:
-        weights: Array = self._weights.take(slots)
+    def _chance(self, ends: Array) -> Array:
+        weights: Array = self._weights.take(self._places_of(ends))
         if self._infinite.total:
             return np.isinf(weights) / self._infinite.total
-        return weights / self._finite.total if self._finite.total else super()._chance(slots)
+        return weights / self._finite.total if self._finite.total else super()._chance(ends)
 
 
 def _trailing(combine: np.ufunc, values: Array, span: int) -> Array:

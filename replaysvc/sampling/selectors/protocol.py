@@ -1,18 +1,18 @@
 """What every selector can do. A draw uses nothing else of one."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
 from replaysvc.core.schema import Array
-from replaysvc.sampling.queue import Cursor
-from replaysvc.sampling.valid import Change
 
 
-class Unserved(NamedTuple):
-    """What a draw that consumes may take: each stream from its cursor on, in steps of `stride`."""
+class Change(NamedTuple):
+    """Pages whose windows must be weighed anew."""
 
-    cursors: Iterator[Cursor]
-    stride: int
+    pages: Array
+    valid: Array  # a row for each of them, which is True where a valid window ends
+    context: Array  # those pages together with the earlier ones that their windows reach into, in order
+    wanted: Array  # where `pages` are among `context`
 
 
 class Rows(NamedTuple):
@@ -21,11 +21,11 @@ class Rows(NamedTuple):
     components: Array  # for each row, the component of the selector that draws it
     uniforms: Array  # for each row, a random number in [0, 1)
     shares: Sequence[float]  # for each component, the chance that any row of the batch is left to it
-    unserved: Unserved | None = None
+    stride: int = 0  # if not 0, the draw consumes, and walks each stream in steps of this
 
 
 class Picks(NamedTuple):
-    slots: Array  # of each window's last step. There are fewer than rows only if `unserved` ran out
+    ends: Array  # each window's last step, as a step key. Only a draw that consumes can run short
     probability: Array
 
 
@@ -48,7 +48,7 @@ class WindowSelector(Protocol):
     def pick(self, rows: Rows) -> Picks:
         """Choose a window for each row. It changes nothing."""
 
-    def probability(self, slots: Array, shares: Sequence[float]) -> Array:
+    def probability(self, ends: Array, shares: Sequence[float]) -> Array:
         """The chance that one row is each of these windows, where `shares` is as in `Rows`."""
 
     def masses(self) -> list[Mass]:

@@ -7,6 +7,8 @@ from collections import deque
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from replaysvc.core.errors import Closed, TableNotFound
 from replaysvc.core.threads import start_thread
 from replaysvc.engine.engine_table import EngineTable
@@ -29,11 +31,12 @@ def open_tables(engine: Engine) -> list[EngineTable]:
 
 
 def followed_streams(state: TableState) -> list[Stream]:
-    """Every connected stream, and the newest others. A table may have a million."""
+    """The newest streams, and as many older ones that are connected. A table may have a million."""
     with state.locks.reading():
-        streams = list(state.contents.streams.values())
-    older, newest = streams[:-_STREAMS_FOLLOWED], streams[-_STREAMS_FOLLOWED:]
-    return [stream for stream in older if stream.writer is not None] + newest
+        streams, slots = state.contents.streams, state.contents.index.order
+        older = slots[:-_STREAMS_FOLLOWED]
+        connected = older[streams.holders[older] > 0][-_STREAMS_FOLLOWED:]
+        return streams.listed(np.append(connected, slots[-_STREAMS_FOLLOWED:]))
 
 
 class _Positions(NamedTuple):
@@ -60,7 +63,7 @@ class Activity:
 
     def start(self) -> None:
         """Call once the engine has recovered, and before it takes writes."""
-        self._began = time.time()
+        self._began, self._engine.resources.watched = time.time(), True
         self._note_totals()
         start_thread("activity", self._run)
 
@@ -115,7 +118,7 @@ class Activity:
         latest = max(streams, key=lambda stream: (stream.next > 0, stream.last_active, stream.number))
         return {
             "worker": str(latest.worker),  # JavaScript would round a 64-bit number
-            "connected": any(stream.writer is not None for stream in streams),
+            "connected": any(stream.connected for stream in streams),
             "streams": len(streams),
             "steps": sum(stream.next - stream.first for stream in streams),
             "stream": latest.number,

@@ -8,6 +8,7 @@ import numpy as np
 from replaysvc.core.errors import InvalidRequest
 from replaysvc.core.schema import Array, Field
 from replaysvc.engine.engine_table import EngineTable
+from replaysvc.engine.table.stats import summarise
 from replaysvc.engine.table.streams import Stream
 from replaysvc.server.web import values
 from replaysvc.server.web.activity import followed_streams
@@ -32,7 +33,7 @@ def latest(table: EngineTable) -> dict[str, Any] | None:
     budget = min(_STEPS, _DECODED_BYTES // values.row_bytes(schema, marking + rewards))
     streams = [stream for stream in followed_streams(state) if stream.first < stream.next]
     # By the minute, so that the choice among busy streams, and with it the chart, holds still.
-    streams.sort(key=lambda s: (s.writer is not None, s.last_active // 60 * (not s.writer), s.number))
+    streams.sort(key=lambda s: (s.connected, s.last_active // 60 * (not s.connected), s.number))
     share, searched, parts = budget // min(_SHARES, len(streams) or 1), 0, [np.empty((0, 5))]
     for stream in streams[: -_STREAMS - 1 : -1]:
         if searched >= budget:
@@ -58,11 +59,14 @@ def _as_columns(rows: Array, searched: int, *, has_rewards: bool) -> dict[str, A
 def _search(table: EngineTable, stream: Stream, at_most: int, fields: list[Field]) -> tuple[int, Array]:
     """The number of steps read, and a row of (stream, start, length, return, last arrival) an episode."""
     pieces: list[dict[str, Array]] = []
-    low, stop = (stream.live_spans() or [(0, 0)])[-1]
+    low, stop = [
+        (0, 0),
+        *(span for one in summarise(table.state, np.array([stream.number])) for span in one.live),
+    ][-1]
     low, start = max(low, stop - at_most), stop
     # Newest first, so that eviction or damage only ends the search early.
     with contextlib.suppress(InvalidRequest):
-        while start > (earlier := max(low, stream.first, start - _STEPS_AT_ONCE)):
+        while start > (earlier := max(low, _first(table, stream), start - _STEPS_AT_ONCE)):
             pieces.insert(0, values.read(table, stream.number, earlier, start, fields))
             start = earlier
     if not pieces:
@@ -79,5 +83,12 @@ def _search(table: EngineTable, stream: Stream, at_most: int, fields: list[Field
     numbers = np.full(len(ends), stream.number)
     with table.state.locks.reading():
         index = table.state.contents.index
-        arrivals = index.arrivals.take(index.slots(numbers, start + ends))
+        arrivals = index.arrivals(index.slots(numbers), start + ends)
     return stop - start, np.stack([numbers, start + begins, ends + 1 - begins, returns, arrivals], axis=1)
+
+
+def _first(table: EngineTable, stream: Stream) -> int:
+    """Its oldest position by now."""
+    with table.state.locks.reading():
+        index = table.state.contents.index
+        return int(index.first[index.slots(np.array([stream.number]))[0]])

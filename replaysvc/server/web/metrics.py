@@ -29,6 +29,7 @@ _GAUGES = {
     "writers": ("writers", "Connected writers."),
     "chunks": ("chunks", "Chunks, sealed or not."),
     "disk_bytes": ("disk_bytes", "The size of the table's files."),
+    "checkpoint_bytes": ("checkpoint_bytes", "The disk that only the table's checkpoints hold."),
     "raw_bytes": ("raw_bytes", "The size of the table's chunks before compression."),
     "stored_bytes": ("stored_bytes", "The size of the table's chunks after compression."),
     "cache_bytes": ("cache_bytes", "Memory in unsealed chunks and decoded rows."),

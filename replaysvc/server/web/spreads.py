@@ -6,7 +6,7 @@ import numpy as np
 
 from replaysvc.core.schema import Array
 from replaysvc.engine.table.state import TableState
-from replaysvc.sampling.index import HELD
+from replaysvc.sampling.pages import PAGE, PAGE_BITS
 
 _BINS = 32
 _PAGES = 1024  # of the index, which is 65,536 steps
@@ -19,16 +19,18 @@ def priorities(state: TableState) -> dict[str, Any] | None:
     if not state.meta.settings.selector.prioritized:
         return None
     with state.locks.reading():
-        if index.priorities is None:
+        if (pages := index.pages) is None or pages.priorities is None:
             return None
         # A table that has shrunk uses few of its pages, so choose among the extents that are in use.
-        rng, extents = np.random.default_rng(0), index.extent_order
-        pages = index.extent_pages[rng.choice(extents, min(len(extents), 4 * _PAGES), replace=False)]
-        pages = pages[pages > 0]
-        is_whole = len(extents) <= 4 * _PAGES and len(pages) <= _PAGES
-        pages = rng.choice(pages, min(len(pages), _PAGES), replace=False)
-        flags, found = index.flags[pages], index.priorities[pages]
-    held = found[flags & HELD > 0].astype(np.float64)
+        rng, extents = np.random.default_rng(0), pages.extent_order
+        own = pages.extent_pages[rng.choice(extents, min(len(extents), 4 * _PAGES), replace=False)]
+        own = own[own > 0].astype(np.int64)
+        is_whole = len(extents) <= 4 * _PAGES and len(own) <= _PAGES
+        own = np.sort(rng.choice(own, min(len(own), _PAGES), replace=False))
+        places = (own[:, None] << PAGE_BITS | np.arange(PAGE)).reshape(-1)
+        numbers, positions = pages.locate(places)
+        is_held = state.contents.count_held(index.slots(numbers), positions, positions + 1) > 0
+        held = pages.priorities.take(places[is_held]).astype(np.float64)
     ordinary = held[(held > 0) & (held < np.inf)]
     wide = len(ordinary) > 0 and bool(ordinary.max() > 100 * ordinary.min())
     return _histogram(ordinary, log=wide) | {

@@ -1,6 +1,7 @@
 """One window for the page: where it lies, and its fields."""
 
 import secrets
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,7 +12,7 @@ from replaysvc.engine.engine_table import EngineTable
 from replaysvc.engine.read.attempts import Shortage
 from replaysvc.engine.read.request import DrawRequest
 from replaysvc.engine.table.state import TableState
-from replaysvc.engine.table.streams import spans_of
+from replaysvc.engine.table.stats import summarise
 from replaysvc.server.web import pictures, values
 from replaysvc.server.web.activity import followed_streams
 
@@ -72,9 +73,10 @@ def _draw_as_learners_do(table: EngineTable) -> _Place | None:
 
 
 def _draw_evenly(state: TableState, length: int) -> _Place:
-    spans = [(s.number, s.first, s.next) for s in followed_streams(state) if s.chunks]
-    if not spans:
+    followed = summarise(state, np.array([stream.number for stream in followed_streams(state)], np.int64))
+    if not followed:
         raise NotEnoughData(f"The {state.label} holds no steps.")
+    spans = [(stream.number, stream.first, stream.next) for stream, *_ in followed]
     numbers, firsts, stops = np.array(spans).T
     starts = np.maximum(stops - firsts - length + 1, 0)
     if not starts.any():
@@ -86,24 +88,20 @@ def _draw_evenly(state: TableState, length: int) -> _Place:
 
 def _held_spans(state: TableState, number: int, near: int | None) -> tuple[str, list[tuple[int, int]]]:
     """A stream's worker, and its ranges in the FIFO, after its splice in the reservoir nearest to `near`."""
-    with state.locks.reading():
-        stream, reservoir = state.contents.streams.get(number), state.contents.long_term.sample
-        if stream is None:
-            raise InvalidRequest(f"The {state.label} has no stream {number}.")
-        chunks, first = stream.chunks, stream.first
-    spans = spans_of(chunks, first)
-    if reservoir is not None and (not spans or (near is not None and near < first)):
-        size, target = reservoir.settings.splice, first if near is None else near
+    numbers = np.array([min(number, 1 << 62)])
+    if not (found := summarise(state, numbers)):
         with state.locks.reading():
-            starts = [start for owner, start in reservoir.splices() if owner == number and start < first]
-        if starts:
-            start = min(starts, key=lambda start: _distance(target, (start, start + size)))
-            if spans and spans[0][0] <= start + size:
-                spans[0] = start, spans[0][1]
-            else:
-                spans.insert(0, (start, start + size))
-    if not spans:
+            if not state.contents.index.slots(numbers)[0]:
+                raise InvalidRequest(f"The {state.label} has no stream {number}.")
         raise InvalidRequest(f"Stream {number} of {state.label} holds no steps.")
+    stream, spans, kept = found[0]
+    older = [splice for splice in kept if splice[0] < stream.first]
+    if older and (not spans or (near is not None and near < stream.first)):
+        start, stop = min(older, key=partial(_distance, stream.first if near is None else near))
+        if spans and spans[0][0] <= stop:
+            spans[0] = start, spans[0][1]
+        else:
+            spans.insert(0, (start, stop))
     return str(stream.worker), spans
 
 
@@ -126,10 +124,11 @@ def _read(
     first, last = values.episode_marks({f.name: arrays[f.name] for f in marking}, start, stop - start)
     with state.locks.reading():
         index = state.contents.index
-        slots = index.slots(np.full(stop - start, place.stream), np.arange(start, stop))
-        age = index.next_arrival - 1 - int(index.arrivals.take(slots[-1]))
-        weighed = index.priorities if state.meta.settings.selector.prioritized else None
-        priorities = None if weighed is None else weighed.take(slots)
+        numbers, positions = np.full(stop - start, place.stream), np.arange(start, stop)
+        age = index.next_arrival - 1 - int(index.arrivals(index.slots(numbers[-1:]), positions[-1:])[0])
+        pages, priorities = index.pages, None
+        if pages and pages.priorities is not None and state.meta.settings.selector.prioritized:
+            priorities = pages.priorities.take(pages.places(numbers, positions))
     return {
         "stream": place.stream,
         "worker": worker,
