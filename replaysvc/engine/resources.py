@@ -30,6 +30,7 @@ class Resources:
         self.watched = False  # whether a web page may ask how old the sampled steps are
         self.lock: DirectoryLock | None = None
         self._reserve = reserve
+        self.reserve = _MAX_RESERVE  # as of the latest look at the disk
         self._row_caches: dict[tuple[int, int], RowCache] = {}
         self._lock = threading.Lock()
 
@@ -52,8 +53,8 @@ class Resources:
             raise
         if not total:  # some network and FUSE file systems report no size
             return
-        reserve = min(_MAX_RESERVE, total // 10) if self._reserve is None else self._reserve
-        reserve += sum(head.bytes for head in self.heads)
+        self.reserve = min(_MAX_RESERVE, total // 10) if self._reserve is None else self._reserve
+        reserve = self.reserve + sum(head.bytes for head in self.heads)
         if free - size < reserve:
             raise StorageFull(
                 f"The disk is full: {format_size(free)} is free, and {format_size(reserve)} is kept in "

@@ -7,7 +7,6 @@ import pytest
 
 import replaysvc
 from replaysvc import InvalidRequest, NotEnoughData, Prioritized, ReplayBuffer, SchemaError, dreamer
-from replaysvc.sampling import valid
 from replaysvc.transfer import export_data, import_data
 from tests.support.steps import write_steps
 from tests.support.waiting import wait_until
@@ -49,8 +48,7 @@ def test_episodes_that_nothing_marks_get_a_warning(store):
         assert caught[0].filename == __file__
 
 
-def test_windows_longer_than_every_episode_say_so(store, monkeypatch):
-    monkeypatch.setattr(valid, "PAGES_AT_ONCE", 1)
+def test_windows_longer_than_every_episode_say_so(store):
     table = store.create_table("t", 10_000)
     write_steps(table, 0, 500, episode=20)
     write_steps(table, 1, 400, episode=150)

@@ -10,6 +10,7 @@ import pytest
 
 import replaysvc
 from replaysvc.demo import play_atari
+from tests.support.files import size_of
 from tests.support.steps import check_streams, check_windows, make_step, make_steps, write_steps
 from tests.support.waiting import wait_until
 
@@ -110,15 +111,16 @@ def test_a_writer_carries_on_across_a_server_restart(server):
         assert check_streams(table) == [(0, 0, 2000)]
 
 
-def test_eviction_is_by_step_and_deletes_files(backend):
+def test_eviction_is_by_step_and_gives_the_disk_back(backend):
     table = backend.store.create_table("t", 2500)
     write_steps(table, 0, 4096)
-    assert (len(table), table.stats()["chunks"], len(backend.files("*.chunk"))) == (2500, 3, 3)
+    assert (len(table), table.stats()["chunks"]) == (2500, 3)
     write_steps(table, 1, 2499)
     assert check_streams(table) == [(0, 4095, 4096), (1, 0, 2499)]
-    assert len(backend.files("*.chunk")) == 4
+    assert table.stats()["chunks"] == 4
     write_steps(table, 2, 1)
-    assert len(backend.files("*.chunk")) == 4  # one went, and one came
+    assert table.stats()["chunks"] == 4  # one went, and one came
+    assert size_of(backend.files("*.segment")) < table.stats()["stored_bytes"] * 1.15 + 70_000
     table.configure(capacity=100_000)
     assert check_streams(backend.restart().table("t")) == [(1, 0, 2499), (2, 0, 1)]
 
@@ -128,10 +130,10 @@ def test_a_second_flush_rewrites_nothing(backend):
     with backend.store.create_table("t", 10_000).writer() as writer:
         writer.extend({"x": noise[:4096]})
         writer.flush()
-        sealed = {path: path.stat().st_mtime_ns for path in backend.files("*.chunk")}
+        sealed = {path: path.stat().st_mtime_ns for path in backend.files("*.segment")}
         writer.extend({"x": noise[4096:]})
         writer.flush()
-        assert {path: path.stat().st_mtime_ns for path in backend.files("*.chunk")} == sealed
+        assert {path: path.stat().st_mtime_ns for path in backend.files("*.segment")} == sealed != {}
         assert sum(path.stat().st_size for path in backend.files()) < noise.nbytes + 100_000
 
 
@@ -209,5 +211,5 @@ def test_changing_the_chunk_size_under_an_open_writer(store):
         writer.flush()
         table.configure(chunk_size=20)
         writer.extend(make_steps(0, 50, 200))
-    assert table.stats()["chunks"] == 9
+    assert table.stats()["chunks"] == 10
     assert check_windows(table.sample(1, 200)) == [(0, 0)]

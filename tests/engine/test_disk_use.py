@@ -86,7 +86,7 @@ def test_idle_streams_do_not_pin_the_log(tmp_path):
         busy = table.writer(0)
         write(busy, 128 * 40)
         wait_until(lambda: len(table) == 9 + 128 * 40)
-        wait_until(lambda: directory_bytes(tmp_path, "log") < 64_000)
+        wait_until(lambda: directory_bytes(tmp_path, "wal") < 64_000)
         assert directory_bytes(tmp_path) > 4_000_000
 
 
@@ -113,9 +113,11 @@ def test_files_go_when_their_steps_do(tmp_path):
                 writer.flush()
                 rewrite(table, table.read(0, 50 * turn, 50 * turn + 3), 1)
                 table.flush()
-        assert sorted(file.name[16:] for file in tmp_path.glob("*/0*")) == [
-            f"000000000{start}-0.{kind}" for start in (400, 450) for kind in ("chunk", "patch")
+        assert sorted(file.name[8:] for file in tmp_path.glob("*/*.patch")) == [
+            "_0_400_450.patch",
+            "_0_450_500.patch",
         ]
+        assert directory_bytes(tmp_path, "*.segment") < table.stats()["stored_bytes"] + 70_000
         store.delete_table("main")
         assert [path.name for path in tmp_path.iterdir()] == [".lock"]
 

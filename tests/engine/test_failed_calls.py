@@ -84,7 +84,7 @@ def patched_table(store):
 def test_a_read_only_disk_is_sampled_and_refuses_changes_whole(tmp_path):
     with replaysvc.open(tmp_path) as store:
         patched_table(store)
-    (next(tmp_path.glob("table-*")) / "log.tmp").write_bytes(b"left by a crash")
+    (next(tmp_path.glob("table-*")) / "wal.tmp").write_bytes(b"left by a crash")
     disk = Disk()
     disk.read_only = True
     with InspectedStore(tmp_path, disk) as store:

@@ -168,6 +168,10 @@ TABLES = {
 FIELDS = {"x": ("uint8", (8,)), "reward": ("float32", ()), "is_first": ("bool", ())}
 
 
+MAKE_TABLES = ["CreateTable", "DeclareFields", "DeleteTable", "Restore", "Fork", "AddField"]
+MAKE_TABLES += ["RestoreCheckpoint", "DeleteCheckpoint"]
+
+
 def valid_requests(rng, method, step_id, backup):
     table = rng.choice(list(TABLES))
     draw, fields = pb.Draw(table=table, batch_size=2), wire.specs_to_wire(FIELDS)
@@ -177,6 +181,14 @@ def valid_requests(rng, method, step_id, backup):
         # Unlimited, since a full queue would hold each request for a while.
         first = opening(table, token=rng.randbytes(1) * 16, unlimited=True)
         return [first, with_payload(pb.WriteRequest(close=rng.random() < 0.5), block * 2)]
+    if method == "Append":
+        tokens, numbers = rng.randbytes(32), np.array([1, 2], "<u4")  # a new table's next streams
+        first = pb.AppendRequest(table=table, unlimited=True)
+        first.open.add(tokens=tokens, positions=bytes(16), environments=numbers.tobytes())
+        parts = [part(zstandard.compress(bytes(64)), 8, 1), part(bytes(64), 8), *[part(bytes(40), 8)] * 2]
+        order, sizes = np.arange(16, dtype="<u4").reshape(8, 2).T, np.array(list(map(len, parts)), "<u4")
+        payload = [numbers.tobytes(), bytes(16), order.tobytes(), sizes.tobytes(), b"".join(parts)]
+        return [first, with_payload(pb.AppendRequest(close=numbers[: rng.randrange(3)].tobytes()), payload)]
     if method == "Restore":
         parts = copy.deepcopy(backup[table])
         parts[0].info.table = "fresh"
@@ -188,6 +200,13 @@ def valid_requests(rng, method, step_id, backup):
         "ConfigureTable": pb.ConfigureTableRequest(table=table, settings=settings),
         "DeclareFields": pb.DeclareFieldsRequest(table="fresh", fields=fields),
         "DeleteTable": pb.TableRequest(table="fresh"),
+        "AddField": pb.AddFieldRequest(
+            table="fresh", field=pb.Field(name="y", dtype="uint8", default_value=b"7")
+        ),
+        "Checkpoint": pb.CheckpointRequest(table=table, name="x"),
+        "RestoreCheckpoint": pb.CheckpointRequest(table="fresh", name="x"),
+        "DeleteCheckpoint": pb.CheckpointRequest(table="fresh", name="x"),
+        "Fork": pb.ForkRequest(table=table, name="fresh"),
         "Measure": pb.MeasureRequest(draw=draw, length=2),
         "PlanImport": pb.PlanImportRequest(table=table, plan=plan),
         "ListTables": pb.Empty(),
@@ -202,11 +221,12 @@ def valid_requests(rng, method, step_id, backup):
     return [requests.get(method, pb.TableRequest(table=table))]
 
 
-def fill(store, name):
+def fill(store, kind, name=None):
     """Make a table anew, and return the id of a step in it."""
+    name = name or kind
     with contextlib.suppress(replaysvc.TableNotFound):
         store.delete_table(name)
-    table = store.create_table(name, 200, mutable=["x"], fields=FIELDS, **TABLES[name])
+    table = store.create_table(name, 200, mutable=["x"], fields=FIELDS, **TABLES[kind])
     with table.writer() as writer:
         writer.extend({field: np.zeros((40, *shape), dtype) for field, (dtype, shape) in FIELDS.items()})
     return table.read(writer.stream, 20, 21).step_ids.tobytes()
@@ -247,6 +267,9 @@ def test_no_request_surprises_the_server_or_harms_another_client(server):
                     mutate_message(rng, rng.choice(requests))
                 if method in ("DeclareFields", "DeleteTable"):
                     store.create_table("fresh", 10)
+                if method in ("AddField", "RestoreCheckpoint", "DeleteCheckpoint"):
+                    fill(store, "uniform", "fresh")
+                    raw.refusal("Checkpoint", pb.CheckpointRequest(table="fresh", name="x"))
                 if rng.random() < 0.15:
                     requests[-1] = mutate_bytes(rng, requests[-1].SerializeToString())
                 kind, details = raw.refusal(method, *requests)
@@ -256,7 +279,7 @@ def test_no_request_surprises_the_server_or_harms_another_client(server):
                     server.log[-2000:],
                 )
                 outcomes.add((method, kind))
-                if method in ("CreateTable", "DeclareFields", "DeleteTable", "Restore"):
+                if method in MAKE_TABLES:
                     for name in set(store.tables()) - {*TABLES, "bystander"}:
                         assert_can_be_read(store.table(name))
                         store.delete_table(name)

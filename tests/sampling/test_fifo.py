@@ -87,4 +87,4 @@ def test_a_kill_serves_nothing_twice(server):
         server.start()
         assert np.array_equal(table.sample(5, 10, context=2)["t"][:, 0], [30, 40, 50, 60, 70])
         table.sample(1, 10, context=2)
-        wait_until(lambda: not list(server.data.rglob("*.chunk")))
+        wait_until(lambda: not list(server.data.rglob("*.segment")))

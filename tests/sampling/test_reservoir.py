@@ -78,7 +78,7 @@ def test_an_unfinished_splice_outlives_the_fifo_and_a_kill(server):
             slow.extend(make_steps(0, 60, 100))
         assert kept(table) == [(0, 0)]
         assert_steps(table.read(slow.stream, 0, 100), 0, 0, 100)
-        assert table.stats()["chunks"] == 2
+        assert table.stats()["chunks"] == 1
 
 
 def test_restarts_do_not_change_the_sample(backend):

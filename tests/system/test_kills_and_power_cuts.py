@@ -36,7 +36,7 @@ def check_copy(data, promise, scratch):
 
 def kill_during_recovery(server):
     """Recovery ends by writing a new log, so kill the server as soon as that shows."""
-    (log,) = server.data.glob("table-*/log")
+    (log,) = server.data.glob("table-*/wal")
     draft = log.with_suffix(".tmp")
     old_log, had_draft = log.stat().st_ino, draft.exists()
     server.launch()

@@ -10,14 +10,15 @@ import replaysvc
 from replaysvc import Prioritized, Reservoir
 from replaysvc.engine.read import backup
 from replaysvc.engine.verify import verify
-from replaysvc.storage.block import MARK
+from replaysvc.storage.blocks import STEP_MARK
 from replaysvc.transfer import export_data, import_data, native
 from replaysvc.transfer.stored import open_table
 from replaysvc.v1 import replay_pb2 as pb
+from tests.support.files import flip_in_chunk
 from tests.support.server import ServerProcess
 from tests.support.steps import check_streams, make_steps, write_steps
 from tests.support.waiting import in_background, wait_until
-from tests.transfer.files import fingerprint, flip_byte, held, interrupt_after, write_chain
+from tests.transfer.files import fingerprint, held, interrupt_after, write_chain
 
 SETTINGS = {"chunk_size": 50, "selector": Prioritized(1.0), "mutable": ["latent"]}
 
@@ -209,7 +210,7 @@ def test_a_backup_holds_still_while_its_table_is_rewritten_and_evicted(backend, 
     native.back_up([iter([header, *parts])], "train", tmp_path / "backup", native.Tally(progress=False))
     with replaysvc.open(tmp_path / "backup") as opened:
         assert contents(opened.table("train")) == expected
-    wait_until(lambda: len(backend.files("*.chunk")) == table.stats()["chunks"])
+    wait_until(lambda: len(backend.files("*.*")) - len(backend.files(".lock")) == table.stats()["files"] - 4)
 
 
 def test_no_backup_holds_half_of_an_update(tmp_path):
@@ -244,8 +245,9 @@ def test_a_client_that_stops_reading_lets_go_of_the_files(tmp_path, monkeypatch)
         parts = native.download(table._link)
         with pytest.raises(replaysvc.Unavailable, match="stopped reading"):
             next(parts)
+            (segment,) = (tmp_path / "data").rglob("*.segment")
             write_steps(table, 1, 50)
-            wait_until(lambda: len(list((tmp_path / "data").rglob("*.chunk"))) == 1)
+            wait_until(lambda: not segment.exists())
             next(parts)
 
 
@@ -253,7 +255,7 @@ def test_a_client_that_stops_reading_lets_go_of_the_files(tmp_path, monkeypatch)
 def test_a_damaged_chunk_is_named_and_left_out(backend, tmp_path, format):
     table = backend.store.create_table("train", 1000, chunk_size=50)
     write_steps(table, 0, 150)
-    flip_byte(damaged := backend.files("*.chunk")[1], 0.9)
+    damaged = flip_in_chunk(backend.data, 0, 50, 0.9)
     for number, source in enumerate((table, backend.data)):
         if source is not table:
             backend.stop()
@@ -326,8 +328,8 @@ def set_payload(number, change):
 def repeat_arrivals(parts):
     first, last = parts[2][1], parts[-2][1]
     parts[3:-2] = []
-    last[0] = np.array([(t, 0) for t in range(len(last[0]) // 9)], MARK).tobytes()
-    first[0] = np.array([(t, 0) for t in range(len(first[0]) // 9)], MARK).tobytes()
+    last[0] = np.array([(t, 0) for t in range(len(last[0]) // 9)], STEP_MARK).tobytes()
+    first[0] = np.array([(t, 0) for t in range(len(first[0]) // 9)], STEP_MARK).tobytes()
 
 
 BAD_COPIES = {

@@ -107,6 +107,9 @@ class Maintainer:
         committer.check(state.manifest.check)
         committer.sync()
         self.delete_unused()  # first, since it makes room
+        if self._failure:  # and so does this, which a full disk must not keep waiting behind what fails
+            with contextlib.suppress(OSError):
+                self._compact(settle=True)
         self.sealer.seal_due(settle=settle)
         save_priorities(state, committer)
         self._forget_empty_streams(settle)

@@ -160,7 +160,9 @@ class Sealer:
         state, stored = self._state, self._state.contents.stored
         with state.locks.mutex:
             numbers = numbers[
-                slabs(np.array([state.files.segments[n].live for n in numbers]), _BYTES_AT_ONCE)[0]
+                slabs(np.array([state.files.segments[n].live for n in numbers]), budget.segment_size(state))[
+                    0
+                ]
             ]
             _, at, segments = stored.chunks.where("segment")
             rows = stored.chunks.rows(at[np.isin(segments, numbers)])

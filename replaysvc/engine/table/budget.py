@@ -34,7 +34,9 @@ def head_limit(state: TableState) -> int:
 def segment_size(state: TableState) -> int:
     """From this size on, a segment takes no more. Rewritten chunks die in no order, and get small ones."""
     size = 0 if state.meta.settings.mutable else min(state.contents.stored.bytes // 32, _MAX_SEGMENT)
-    return _within(state, max(size, _MIN_SEGMENT), 4 * _PARTS) + 1
+    # On a full disk, the reserve is all the room that compacting a segment has.
+    size = min(max(size, _MIN_SEGMENT), max(state.resources.reserve // 4, _SETTLED_GARBAGE // 2))
+    return _within(state, size, 4 * _PARTS) + 1
 
 
 def garbage_limit(state: TableState, *, settled: bool = False) -> int:

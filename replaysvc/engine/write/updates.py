@@ -63,7 +63,8 @@ class Updates:
         if len(run_ids) * len(fields) != len(parts) * step_ids.SIZE or bool(run_ids) != bool(parts):
             raise InvalidRequest("An update must have one part for each key, for each 20-byte run id.")
         runs = in_groups(parts, len(fields)) if parts else np.empty((0, 1), object)
-        lengths = check_parts(runs, [field.alone() for field in fields], state.schema)
+        columns = [field.alone() for field in fields]
+        lengths = check_parts(runs, columns, state.schema) if parts else np.empty(0, np.int64)
         state.check_open()
         if count or parts:
             state.resources.check_room(len(priorities) * 4 + sum(map(len, parts)))

@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 
 import replaysvc
+from tests.support.files import flip_in_chunk
 from tests.support.steps import write_steps
 from tests.support.waiting import in_background, wait_until
 from tests.support.web import WebServer
@@ -86,7 +87,7 @@ def test_damage_is_counted_and_the_page_goes_on(tmp_path):
             write_steps(store.create_table("train", 1000, chunk_size=100), 0, 300)
         assert server.stop() == 0
         server.start()
-        sorted(server.data.rglob("*.chunk"))[1].write_bytes(b"")
+        flip_in_chunk(server.data, 0, 100, 0)
         window = server.api("window", table="train", stream=0, start=120, length=50)
         scraped = server.scrape()
         assert (window["start"], window["stop"]) == (50, 100)
