@@ -7,6 +7,7 @@ from replaysvc.client.read.batch import Batch
 from replaysvc.client.read.batches import Batches
 from replaysvc.client.store import Store, connect, open
 from replaysvc.client.table import StreamInfo, Table
+from replaysvc.client.write.vector_writer import VectorWriter
 from replaysvc.client.write.writer import Writer
 from replaysvc.core.errors import (
     AccessDenied,
@@ -78,6 +79,7 @@ __all__ = [
     "Transitions",
     "Unavailable",
     "Uniform",
+    "VectorWriter",
     "WriteTimeout",
     "Writer",
     "connect",

@@ -2,6 +2,8 @@
 
 import copy
 from collections.abc import Callable, Mapping
+from functools import reduce
+from operator import getitem
 from types import TracebackType
 from typing import Any, NamedTuple
 
@@ -64,6 +66,11 @@ class Collector:
         self._env = env
         self._is_vector = isinstance(env, VectorEnv)
         self._mode = _autoreset_mode(env) if self._is_vector else AutoresetMode.DISABLED
+        self._in_batches = (
+            self._is_vector
+            and env.num_envs <= limits.ENVIRONMENTS
+            and all(map(_holds_arrays, (env.observation_space, env.action_space)))
+        )
         self._owns_buffer = not isinstance(target, ReplayBuffer)
         self.buffer = (
             target if isinstance(target, ReplayBuffer) else ReplayBuffer(table=target, worker=worker)
@@ -117,28 +124,51 @@ class Collector:
             )
         rewards, terminals, cut_offs = map(self._one_each, ("reward", "terminated", "truncated"), numbers)
         ended = np.logical_or(terminals, cut_offs) & ~self._resetting
-        before, after = self._each("observation", obs), self._each("observation", new_obs)
-        actions = self._each("action", action)
-        if mode == AutoresetMode.SAME_STEP and ended.any():
-            # By who is done, since not every environment gives the mask `_final_obs`.
-            for i, final in self._final_observations(info, np.flatnonzero(ended).tolist()):
-                after[i] = _widened(env.single_observation_space, final)
-        for i in np.flatnonzero(~self._resetting).tolist():
-            stream = i if self._is_vector else None
-            self.buffer.add(
-                before[i], actions[i], rewards[i], after[i], terminals[i], cut_offs[i], env=stream
-            )
-            self._lengths[i] += 1
-            self._rewards[i] += rewards[i]
-            if ended[i]:
-                episodes.append(Episode(i, int(self._lengths[i]), float(self._rewards[i])))
-                self._lengths[i] = self._rewards[i] = 0
+        finishing = np.flatnonzero(ended)
+        # By who is done, since not every environment gives the mask `_final_obs`.
+        finals = _finals(info, finishing) if mode == AutoresetMode.SAME_STEP and len(finishing) else None
+        store = self._store_batch if self._in_batches else self._store_each
+        store(obs, action, new_obs, (rewards, terminals, cut_offs), finals, finishing)
+        np.add(self._lengths, 1, out=self._lengths, where=~self._resetting)
+        np.add(self._rewards, rewards, out=self._rewards, where=~self._resetting)
+        if len(finishing):
+            totals = finishing, self._lengths[finishing], self._rewards[finishing]
+            episodes.extend(map(Episode, *(column.tolist() for column in totals)))
+            self._lengths[finishing] = self._rewards[finishing] = 0
 
         if mode == AutoresetMode.NEXT_STEP:
             self._resetting = ended
         elif mode == AutoresetMode.DISABLED and ended.any():
             new_obs, _ = env.reset(options={"reset_mask": ended}) if self._is_vector else env.reset()
         return new_obs
+
+    def _store_batch(
+        self, obs: Any, action: Any, new_obs: Any, numbers: tuple[Array, ...], finals: Any, finishing: Array
+    ) -> None:
+        space = self._env.observation_space
+        after = _batch(space, new_obs)
+        if finals is not None:
+            after = _with_finals(space, after, finals, finishing)
+        before, actions = _batch(space, obs), _batch(self._env.action_space, action)
+        writer = self.buffer._batch_writer(self._count)
+        writer.add(before, actions, numbers[0], after, numbers[1], numbers[2], ~self._resetting)
+
+    def _store_each(
+        self, obs: Any, action: Any, new_obs: Any, numbers: tuple[Array, ...], finals: Any, finishing: Array
+    ) -> None:
+        """For a single environment, and for spaces whose batches are not arrays."""
+        before, after = self._each("observation", obs), self._each("observation", new_obs)
+        actions, (rewards, terminals, cut_offs) = self._each("action", action), numbers
+        if finals is not None:
+            if _is_nested_batch(self._env.observation_space, finals):
+                finals = list(iterate(self._env.observation_space, finals))
+            for i in finishing.tolist():
+                after[i] = _widened(self._env.single_observation_space, finals[i])
+        for i in np.flatnonzero(~self._resetting).tolist():
+            stream = i if self._is_vector else None
+            self.buffer.add(
+                before[i], actions[i], rewards[i], after[i], terminals[i], cut_offs[i], env=stream
+            )
 
     def _one_each(self, name: str, value: Any) -> Array:
         array = as_array(name, value)
@@ -154,15 +184,6 @@ class Collector:
         if not self._is_vector:
             return [_widened(space, value)]
         return list(iterate(space, _widened(space, value)))
-
-    def _final_observations(self, info: Any, ended: list[int]) -> list[tuple[int, Any]]:
-        if isinstance(info, list):  # as DictInfoToList gives it
-            return [(i, _final_obs(info[i])) for i in ended]
-        final, space = _final_obs(info), self._env.observation_space
-        # Gymnasium gives one object for each environment, and batched simulators give a whole batch.
-        if isinstance(final, Mapping) or (isinstance(final, tuple) and isinstance(space, spaces.Tuple)):
-            final = list(iterate(space, final))
-        return [(i, final[i]) for i in ended]
 
     def close(self) -> None:
         """Flush and end its streams, unless the buffer is the caller's. The environment stays open."""
@@ -186,6 +207,64 @@ def _autoreset_mode(env: Any) -> Any:
         return AutoresetMode(mode)
     except ValueError:
         raise InvalidRequest(f"The environment has the unknown autoreset_mode {quoted(mode)}.") from None
+
+
+def _finals(info: Any, finishing: Array) -> Any:
+    """The final observations: a whole batch, or one object for each environment."""
+    if not isinstance(info, list):
+        return _final_obs(info)
+    finals = np.empty(len(info), object)  # as DictInfoToList gives it
+    for i in finishing.tolist():
+        finals[i] = _final_obs(info[i])
+    return finals
+
+
+def _is_nested_batch(space: Any, finals: Any) -> bool:
+    """Gymnasium gives one object for each environment, and batched simulators give a whole batch."""
+    return isinstance(finals, Mapping) or (isinstance(finals, tuple) and isinstance(space, spaces.Tuple))
+
+
+def _with_finals(space: Any, batch: Any, finals: Any, finishing: Array) -> Any:
+    """A copy of `batch` with the final observations in the rows of the environments that are finishing."""
+
+    def merged(space: Any, batch: Any, finals: Any, keys: tuple[Any, ...]) -> Any:
+        if isinstance(space, spaces.Dict):
+            return {key: merged(sub, batch[key], finals, (*keys, key)) for key, sub in space.spaces.items()}
+        if isinstance(space, spaces.Tuple):
+            return tuple(merged(sub, batch[n], finals, (*keys, n)) for n, sub in enumerate(space.spaces))
+        if whole:
+            rows = as_array("final_obs", reduce(getitem, keys, finals))[finishing]
+        else:
+            rows = as_array("final_obs", [reduce(getitem, keys, finals[i]) for i in finishing.tolist()])
+        rows, batch = _widened(space, rows), as_array("obs", batch)
+        if rows.shape[1:] != batch.shape[1:]:
+            raise SchemaError(f"A final observation has shape {rows.shape[1:]}, not {batch.shape[1:]}.")
+        # In a dtype that holds both, so that the buffer can refuse a value that does not fit its field.
+        batch = batch.astype(np.result_type(batch, rows))
+        batch[finishing] = rows
+        return batch
+
+    listed = isinstance(finals, list | tuple) or (isinstance(finals, np.ndarray) and finals.dtype == object)
+    whole = not listed or _is_nested_batch(space, finals)
+    return merged(space, batch, finals, ())
+
+
+def _holds_arrays(space: Any) -> bool:
+    """Whether a batch of this space is arrays with a leading axis of environments."""
+    if isinstance(space, spaces.Dict):
+        return all(map(_holds_arrays, space.spaces.values()))
+    if isinstance(space, spaces.Tuple):
+        return all(map(_holds_arrays, space.spaces))
+    return isinstance(space, spaces.Box | spaces.MultiDiscrete | spaces.MultiBinary)
+
+
+def _batch(space: Any, value: Any) -> Any:
+    """A batch with the space's own structure, in which a tuple is never the axis of environments."""
+    if isinstance(space, spaces.Dict) and isinstance(value, Mapping):
+        return {key: _batch(sub, value[key]) for key, sub in space.spaces.items() if key in value}
+    if isinstance(space, spaces.Tuple) and isinstance(value, tuple | list) and len(value) == len(space):
+        return tuple(map(_batch, space.spaces, value))
+    return _widened(space, list(value) if isinstance(value, tuple) else value)
 
 
 def _final_obs(info: Mapping[str, Any]) -> Any:

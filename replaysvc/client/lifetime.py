@@ -16,7 +16,7 @@ from collections.abc import Callable, Sequence
 from typing import Protocol
 
 from replaysvc.client.transport.base import Transport
-from replaysvc.client.write.sender import Sender
+from replaysvc.client.write.sender import Pending
 from replaysvc.core.errors import ReplayError, WriteTimeout, warn
 from replaysvc.core.interrupts import shielded
 from replaysvc.core.process import Owner, PerProcess
@@ -113,7 +113,7 @@ class _CleanUp:
     def run(self, job: Callable[["_CleanUp"], object]) -> None:
         def whole() -> None:
             for work in tracked(None) if self._leaving else ():
-                if isinstance(work, Sender):
+                if isinstance(work, Pending):
                     work.hasten()
             job(self)
 
@@ -133,7 +133,7 @@ class _CleanUp:
 
     def seconds_left(self, work: Background | None = None) -> float:
         until = self._until
-        if not isinstance(work, Sender):
+        if not isinstance(work, Pending):
             until = self._shared_until if work is None else until
         elif work.made_at < self._follows:
             if work.stuck or (self._leaving and self._shared_until == -math.inf):
@@ -151,7 +151,7 @@ class _CleanUp:
                 except KeyboardInterrupt:
                     self._give_up_if_leaving()
                 except ReplayError as error:
-                    if not isinstance(error, WriteTimeout) or (isinstance(work, Sender) and work.unfinished):
+                    if not isinstance(error, WriteTimeout) or (isinstance(work, Pending) and work.unfinished):
                         warn(f"replaysvc could not flush everything: {error}")
                     break
 
@@ -159,7 +159,7 @@ class _CleanUp:
         chosen = tracked(transport)
         # All at once, so that they share their syncs, and one that is held back costs the others no time.
         for work in chosen:
-            if isinstance(work, Sender):
+            if isinstance(work, Pending):
                 work.abandon()
         try:
             self.finish(chosen)
@@ -176,16 +176,16 @@ class _CleanUp:
             transport.close()
 
 
-def _own(works: Sequence[Sender]) -> list[Sender]:
+def _own(works: Sequence[Pending]) -> list[Pending]:
     return [work for work in works if work.owner.is_this_process]
 
 
-def finish_or_warn(works: Sequence[Sender], timeout: float = math.inf) -> None:
+def finish_or_warn(works: Sequence[Pending], timeout: float = math.inf) -> None:
     """Those that do not finish in time carry on in the background."""
     _CleanUp().run(lambda clean_up: clean_up.finish(_own(works), timeout))
 
 
-def finish_or_raise(works: Sequence[Sender]) -> None:
+def finish_or_raise(works: Sequence[Pending]) -> None:
     """As the first step of closing: what fails here is not waited for again by the steps that follow."""
 
     def job(clean_up: _CleanUp) -> None:

@@ -4,6 +4,7 @@ import json
 import time
 import weakref
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, TypeVar
 
 from replaysvc.client import lifetime
@@ -12,8 +13,10 @@ from replaysvc.client.read.assembly import Layout, assemble
 from replaysvc.client.read.batch import Batch
 from replaysvc.client.read.query import WindowQuery
 from replaysvc.client.transport.base import Reply, Transport
+from replaysvc.client.write.feed import Feed
+from replaysvc.client.write.route import Route
 from replaysvc.client.write.sender import logger
-from replaysvc.client.write.stream_sender import StreamSender
+from replaysvc.client.write.senders import Senders
 from replaysvc.client.write.update import Update
 from replaysvc.client.write.updater import Updater
 from replaysvc.codec import Bytes
@@ -57,10 +60,13 @@ def keep_trying(attempt: Callable[[float], T], timeout: float, patience: float) 
 class Link:
     """Makes a table's calls. It is thread-safe, and keeps the latest description and the updaters."""
 
+    route_type = Route
+
     def __init__(self, transport: Transport, name: str) -> None:
         self.transport = transport
         self.name = name
         self._description: Description | None = None
+        self.senders = PerProcess(partial(Senders, self.route_type(transport, name)))
         self._updaters: PerProcess[dict[int, Updater]] = PerProcess(
             dict
         )  # on shards, by the table's id there
@@ -124,13 +130,12 @@ class Link:
     @shield
     def deliver_writes(self) -> int:
         """Wait until the table has what this store's writers have taken. Return the steps held back."""
-        held_back = 0
-        for sender in lifetime.tracked(self.transport):
-            if isinstance(sender, StreamSender) and sender.table == self.name and not sender.stopped:
-                position = sender.outbox.position
-                sender.wait_until_accepted(self.transport.timeout)
-                held_back += max(0, position - sender.outbox.accepted)
-        return held_back
+        tracked = lifetime.tracked(self.transport)
+        feeds = [f for f in tracked if isinstance(f, Feed) and f.table == self.name and not f.stopped]
+        targets = [feed.send_now() for feed in feeds]
+        return sum(
+            f.wait_until_accepted(t, self.transport.timeout) for f, t in zip(feeds, targets, strict=True)
+        )
 
     # Write-back
 

@@ -18,6 +18,7 @@ from replaysvc.client.read.pipeline import Pipeline
 from replaysvc.client.read.prefetch import Prefetcher
 from replaysvc.client.read.query import WindowQuery, check_selection, make_draw, numbered
 from replaysvc.client.write.update import Update
+from replaysvc.client.write.vector_writer import VectorWriter
 from replaysvc.client.write.writer import Writer, check_worker
 from replaysvc.codec import Bytes
 from replaysvc.core import limits
@@ -185,7 +186,27 @@ class Table:
         Raises:
             InvalidRequest: `worker` or `timeout` is malformed, or the table has too many streams.
         """
-        return shielded(partial(Writer, self._link.transport, self.name, check_worker(worker), timeout))
+        return shielded(partial(Writer, self._link.senders.get(), check_worker(worker), timeout))
+
+    def vector_writer(
+        self, num_envs: int, worker: int | np.integer[Any] | str = 0, *, timeout: float | None = None
+    ) -> VectorWriter:
+        """Start a new stream for each of many environments that step together.
+
+        Args:
+            num_envs: The number of environments, from 1 to 65,536.
+            worker: An int or a str. The stream of environment 17 is labelled "WORKER/17".
+            timeout: The seconds that each of the writer's calls may wait, or None for no limit.
+
+        Returns:
+            The `VectorWriter`. Close it, or use it in a `with` block.
+
+        Raises:
+            InvalidRequest: An argument is malformed, or the table would have too many streams.
+            ReplayError: The server is of release 0.1, and must be upgraded.
+        """
+        senders = self._link.senders.get()
+        return shielded(partial(VectorWriter, senders, num_envs, check_worker(worker), timeout))
 
     def read(
         self, stream: int | StreamInfo, start: int, stop: int, *, keys: Iterable[str] | None = None
@@ -360,10 +381,6 @@ class Table:
         self._link.flush(limits.check_timeout(timeout))
 
     # For this package's adapters
-
-    def _import_writer(self, worker: int | str, key: bytes) -> Writer:
-        """A writer that the rate limit ignores. The same key resumes its stream, at `position`."""
-        return Writer(self._link.transport, self.name, check_worker(worker), None, key=key)
 
     def _record_conventions(self, **conventions: Any) -> bool:
         """Configure them. Return False if the server is of release 0.1, which has no such settings."""

@@ -136,9 +136,11 @@ def _is_whole(dtype: str) -> bool:
     return dtype.startswith(("bool", "int", "uint"))
 
 
-def infer_joined_specs(first: Mapping[str, Any], second: Mapping[str, Any]) -> dict[str, Spec]:
+def infer_joined_specs(
+    first: Mapping[str, Any], second: Mapping[str, Any], *, leading_axes: int = 0
+) -> dict[str, Spec]:
     """The fields for two steps of one call. Where the first has whole numbers, the second may know better."""
-    specs, later = infer_specs(first), infer_specs(second)
+    specs, later = (infer_specs(flat, leading_axes=leading_axes) for flat in (first, second))
     for name in specs.keys() & later.keys():
         (dtype, shape), other = specs[name], later[name][0]
         if _is_whole(dtype) and not _is_whole(other):
@@ -155,7 +157,7 @@ def _python_ints_fit(value: Any, dtype: str) -> bool:
 
 
 def check_keys(flat: Mapping[str, Any], schema: Schema) -> None:
-    missing = [name for name in schema.fields if name not in flat]
+    missing = [name for name in schema.fields if name not in flat and name not in schema.defaults]
     for name in flat:
         if name not in schema.fields:
             hint = suggestion(name, missing or schema.fields)

@@ -18,6 +18,7 @@ from typing_extensions import Self
 from replaysvc.client import lifetime
 from replaysvc.client.store import connect
 from replaysvc.client.table import Table
+from replaysvc.client.write.group import flush_all
 from replaysvc.client.write.writer import Writer
 from replaysvc.core import limits, stream_keys
 from replaysvc.core.errors import (
@@ -294,8 +295,7 @@ class Replay:
             StorageError: The disk is full or failing.
         """
         self._check_open()
-        for writer in list(self._writers.values()):
-            writer.flush()
+        flush_all(list(self._writers.values()), math.inf)
         try:
             self.table.flush()
         except StorageFull:

@@ -1,6 +1,5 @@
 """A table whose capacity and length count windows, as DreamerV3's do."""
 
-import contextlib
 import math
 import sys
 import threading
@@ -12,10 +11,11 @@ from typing import Any, NamedTuple, TypeVar
 from replaysvc.client import lifetime
 from replaysvc.client.store import Store
 from replaysvc.client.table import Table
+from replaysvc.client.write.group import WriterGroup, abandon_all
 from replaysvc.client.write.sender import logger
 from replaysvc.client.write.writer import Writer, check_worker
 from replaysvc.core import limits
-from replaysvc.core.errors import ReplayError, SettingsError, TableNotFound
+from replaysvc.core.errors import SettingsError, TableNotFound
 from replaysvc.core.interrupts import holding
 from replaysvc.core.retry import Deadline, retry
 from replaysvc.core.settings import TableSettings
@@ -92,6 +92,7 @@ class WindowTable:
         self._lock = threading.RLock()
         self._wanted = wanted
         self._writers: tuple[Writer, ...] = ()  # replaced whole, so that readers need no lock
+        self._group = WriterGroup()
         self._counts = _Counts(0, {})
         self._limit = limits.CAPACITY
         self._rate_limited = False
@@ -125,6 +126,7 @@ class WindowTable:
         if (writer := writers.get(candidate.worker)) is None:
             # A change of capacity waits for the disk, so one serves all who join before it matters.
             self._refit_at, writer = min(self._refit_at, self._full_at), candidate
+            self._group.add(writer)
             writers[writer.worker], self._writers = writer, (*self._writers, writer)
         if self._counts.writer is not writer:
             self._counts = self._counts.following(writer)
@@ -137,12 +139,12 @@ class WindowTable:
         """They share one deadline, with each other and with whatever closes after them."""
         closing = list(writers.values())
         if sys.exc_info()[1] is not None:
-            lifetime.finish_or_warn([writer._sender for writer in closing])
+            lifetime.finish_or_warn(abandon_all(closing))
         else:
-            lifetime.finish_or_raise([writer._sender for writer in closing])
-        holding(self._lock, self._forget, closing)
+            lifetime.finish_or_raise(abandon_all(closing))
+        holding(self._lock, self._forget, set(closing))
 
-    def _forget(self, closed: list[Writer]) -> None:
+    def _forget(self, closed: set[Writer]) -> None:
         self._writers = tuple(writer for writer in self._writers if writer not in closed)
 
     def publish(self) -> None:
@@ -150,13 +152,7 @@ class WindowTable:
         if self._rate_limited:
             return  # the rate limit may be holding those steps back until this sample is drawn
         # A writer's trouble is for `add` and `save` to report, and must not stop sampling.
-        writers = self._writers
-        for writer in writers:
-            with contextlib.suppress(ReplayError):
-                writer._wait_until_visible(0)  # only starts it, so that all send at once
-        with contextlib.suppress(ReplayError):
-            for writer in writers:
-                writer._wait_until_visible(_PUBLISH_SECONDS)
+        self._group.wait_until_visible(_PUBLISH_SECONDS, quietly=True)
 
     def refresh(self) -> None:
         """Catch up with what others did: other writers, an import, a server's config file."""

@@ -15,13 +15,16 @@ from replaysvc.client.read.query import check_keys, make_draw
 from replaysvc.client.table import Table
 from replaysvc.client.tensors import to_host
 from replaysvc.client.values import as_array
-from replaysvc.client.write.writer import Writer, check_worker
+from replaysvc.client.write.base_writer import BaseWriter
+from replaysvc.client.write.group import WriterGroup, abandon_all, close_all, flush_all
+from replaysvc.client.write.writer import check_worker
 from replaysvc.core import limits
 from replaysvc.core.errors import Closed, InvalidRequest, SchemaError, quoted
 from replaysvc.core.interrupts import shielded
 from replaysvc.core.policies import Selector, Uniform
 from replaysvc.core.process import PerProcess
 from replaysvc.core.retry import Deadline
+from replaysvc.learners.batch_writer import BatchWriter, count_environments
 from replaysvc.learners.transition_reader import TransitionReader
 from replaysvc.learners.transition_writer import TransitionWriter
 from replaysvc.learners.transitions import Transitions
@@ -75,6 +78,8 @@ class ReplayBuffer:
         self._timeout = limits.check_timeout(timeout)
         self._reader: TransitionReader | None = None
         self._streams: PerProcess[dict[int | None, TransitionWriter]] = PerProcess(dict)  # by `env`
+        self._batches: PerProcess[dict[int, BatchWriter]] = PerProcess(dict)  # by their environments
+        self._group = PerProcess(WriterGroup)
         self._closed = False
         self._own_store: stores.Store | None = None
         if table is None:
@@ -152,13 +157,61 @@ class ReplayBuffer:
             env = limits.check_int("env", env, 0, limits.STREAMS)
         if (stream := streams.get(env)) is None:
             worker = self._worker if env is None else f"{self._worker}/{env}"
-            stream = streams.setdefault(env, TransitionWriter(self.table, worker, self._timeout))
+            fresh = TransitionWriter(self.table, worker, self._timeout)
+            self._group.get().add(fresh.writer)
+            stream = streams.setdefault(env, fresh)
         stream.add(obs, action, reward, next_obs, terminated, truncated)
 
-    def _own_streams(self) -> list[TransitionWriter]:
-        return list(self._streams.get().values())
+    def add_batch(
+        self,
+        obs: Any,
+        action: Any,
+        reward: Any,
+        next_obs: Any,
+        terminated: Any,
+        truncated: Any,
+        *,
+        mask: Any = None,
+    ) -> None:
+        """Copy a transition of each environment, with no Python work for each: all of them, or none.
 
-    def _writers(self) -> list[Writer]:
+        Every value has a leading axis of environments, which is as long in every call. Each environment gets
+        a stream of its own. Where `obs` is not the previous `next_obs`, a new episode begins.
+
+        Args:
+            obs: An array, or a nested dict or tuple of arrays.
+            action: Likewise: the actions taken at `obs`.
+            reward: One number for each environment.
+            next_obs: The observations that followed. Where an episode ends, its final one.
+            terminated: For each, whether its episode ended in a terminal state.
+            truncated: For each, whether it was cut off, as by a time limit.
+            mask: One bool for each environment. Only those marked True add a transition. None is all.
+
+        Raises:
+            SchemaError: A value lacks the leading axis, or does not fit the fields. Nothing was stored.
+            InvalidRequest: `mask` has another shape or dtype, or there are over 65,536 environments.
+            WriteTimeout: There was no room within the buffer's timeout.
+            StorageError: The disk is full or failing.
+            Closed: The buffer or its store is closed.
+        """
+        count = count_environments(reward)
+        used = [number for number, batch in self._batches.get().copy().items() if batch.writer.steps]
+        if used and count not in used:
+            raise SchemaError(f"Earlier batches had {used[0]} environments, but `reward` has {count}.")
+        self._batch_writer(count).add(obs, action, reward, next_obs, terminated, truncated, mask)
+
+    def _batch_writer(self, count: int) -> BatchWriter:
+        self._check_open()
+        if (writer := self._batches.get().get(count)) is None:
+            fresh = BatchWriter(self.table, count, self._worker, self._timeout)
+            self._group.get().add(fresh.writer)
+            writer = self._batches.get().setdefault(count, fresh)
+        return writer
+
+    def _own_streams(self) -> list[TransitionWriter | BatchWriter]:
+        return [*self._streams.get().values(), *self._batches.get().values()]
+
+    def _writers(self) -> list[BaseWriter]:
         return [stream.writer for stream in self._own_streams()]
 
     def flush(self, timeout: float | None = None) -> None:
@@ -173,8 +226,7 @@ class ReplayBuffer:
         """
         self._check_open()
         deadline = _deadline(self._timeout if timeout is None else timeout)
-        for writer in self._writers():
-            writer.flush(deadline.left)
+        flush_all(self._writers(), deadline.left)
         self.table.flush(deadline.left)
 
     def close(self) -> None:
@@ -190,17 +242,15 @@ class ReplayBuffer:
         else:
             deadline = _deadline(self._timeout)
             # No stream ends before all are flushed, so a close that raises leaves the buffer usable.
-            for writer in self._writers():
-                writer.flush(deadline.left)
+            flush_all(self._writers(), deadline.left)
             self._closed = True
-            for writer in self._writers():
-                writer.close(deadline.left)
+            close_all(self._writers(), deadline.left)
         self._closed = True
 
     def _finish_or_warn(self) -> None:
         """It is bounded, and does not hide the exception that is on its way out."""
         self._closed = True
-        lifetime.finish_or_warn([writer._sender for writer in self._writers()], self._timeout)
+        lifetime.finish_or_warn(abandon_all(self._writers()), self._timeout)
 
     def __enter__(self) -> Self:
         return self
@@ -217,8 +267,7 @@ class ReplayBuffer:
 
     def _wait_for_own_adds(self, deadline: Deadline) -> None:
         self._check_open()
-        for writer in self._writers():
-            writer._wait_until_visible(max(deadline.left, _DELIVERY_SECONDS))
+        self._group.get().wait_until_visible(max(deadline.left, _DELIVERY_SECONDS))
 
     def __len__(self) -> int:
         """The transitions that can be drawn."""
@@ -303,7 +352,7 @@ class ReplayBuffer:
                 f"{draw.batch_size} transitions cannot be drawn without replacement: the buffer has none."
             )
         fields = self._wait_for_fields(deadline.left)
-        own_paths = [path for stream in self._own_streams()[:1] for path in stream.key_paths]
+        own_paths = next(filter(None, (stream.nesting.key_paths for stream in self._own_streams())), [])
         reader = TransitionReader(fields, self._obs_keys, self.table._key_paths() or own_paths)
         self.table._warn_unless_episodes_are_marked()
         self._reader = reader

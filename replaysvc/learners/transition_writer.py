@@ -3,21 +3,21 @@
 import threading
 from collections import OrderedDict
 from collections.abc import Collection, Mapping, Sequence
-from concurrent.futures import Future
 from typing import Any
 
 import numpy as np
 
 from replaysvc.client import values
 from replaysvc.client.table import Table
+from replaysvc.client.write.base_writer import converted
 from replaysvc.core import limits
-from replaysvc.core.errors import SchemaError, Unavailable, warn
+from replaysvc.core.errors import SchemaError, quoted, warn
 from replaysvc.core.interrupts import holding
-from replaysvc.core.nested import KeyPath, name_of, names_under
-from replaysvc.core.schema import Array, Field, Schema
-from replaysvc.core.threads import waiting_pool
+from replaysvc.core.nested import names_under
+from replaysvc.core.schema import Array, Field, Schema, Spec
+from replaysvc.learners.nesting import Nesting
 
-_FLAGS = {name: Field(name, "bool", (), 0, 0, 1) for name in ("terminated", "truncated")}
+FLAGS = {name: Field(name, "bool", (), 0, 0, 1) for name in ("terminated", "truncated")}
 _RESUMED_BEFORE_WARNING = 3  # once or twice may be chance, where there are few distinct observations
 
 
@@ -28,8 +28,7 @@ class TransitionWriter:
         self._table = table
         self.writer = table.writer(worker, timeout=timeout)
         self._lock = threading.RLock()
-        self.key_paths: list[KeyPath] = []  # of the fields whose names do not show how they were nested
-        self._recording: Future[bool] | None = None  # the latest try at recording them, unless one succeeded
+        self.nesting = Nesting(table)
         # The last row's observation while its episode goes on, by the writer's position. It is set for
         # both outcomes before a write, so it is right wherever an interrupt stops that.
         self._latest: dict[int, list[bytes] | None] = {}
@@ -48,7 +47,7 @@ class TransitionWriter:
         holding(self._lock, self._add, obs, action, next_obs, rest)
 
     def _add(self, obs: Any, action: Any, next_obs: Any, rest: dict[str, Any]) -> None:
-        position, schema = self.writer.position, self.writer._schema
+        position, schema = self.writer.position, self.writer._feed.schema
         latest = self._latest.get(position)
         if schema is None or latest is None or latest != _stored_bytes(obs, schema):
             self._open_episode(obs, action, next_obs, rest)
@@ -56,13 +55,14 @@ class TransitionWriter:
                 self._note_break(latest, _stored_bytes(obs, schema))
             return
         row = _flat("obs", next_obs, schema.fields) | _flat("prev_action", action, schema.fields) | rest
+        schema = self.writer._schema_for(row, ())
         following = None if rest["is_last"] else _stored_bytes(next_obs, schema)
         self._latest = {position: latest, position + 1: following}
         self.writer.add(row)
 
     def _open_episode(self, obs: Any, action: Any, next_obs: Any, rest: dict[str, Any]) -> None:
         """Write the first row and the one that follows it: both, or neither."""
-        schema = self.writer._schema
+        schema = self.writer._feed.schema
         known = schema.specs if schema else self._table.fields
         acted = _flat("prev_action", action, known)
         opening = {"reward": 0.0, "is_first": True, "is_last": False, "is_terminal": False}
@@ -71,34 +71,20 @@ class TransitionWriter:
             raise SchemaError("A transition's observation and action must not be empty mappings.")
         if schema is None:
             specs = known or values.infer_joined_specs(*flats)
-            _stacked(flats, Schema.lay_out(specs, lambda _: False))  # a bad transition must change nothing
-            self._record_nesting(
+            _stacked(flats, trial_schema(self._table, specs))  # a bad transition must change nothing
+            self.nesting.record(
                 [*values.leaves("obs", obs, known), *values.leaves("prev_action", action, known)]
             )
             schema = self.writer._use_fields(specs)  # another actor may have fixed them first
-        elif self._recording and self._recording.done():  # in the background, since a shard may stay down
-            failed = self._recording.exception() or not self._recording.result()
-            self._recording = waiting_pool.get().submit(self._record_key_paths) if failed else None
+        else:
+            self.nesting.retry()
+        schema = self.writer._schema_for(flats[1], ())
         rows, position = _stacked(flats, schema), self.writer.position
         for name in acted:
             rows[name][0] = 0
         following = None if rest["is_last"] else _stored_bytes(next_obs, schema)
         self._latest = {position: self._latest.get(position), position + 2: following}
         self.writer.extend(rows)
-
-    def _record_nesting(self, leaves: list[tuple[KeyPath, Any]]) -> None:
-        """On the table, so that learners in other processes get the values back as they were given."""
-        self.key_paths = [path for path, _ in leaves if path != tuple(name_of(path).split("/"))]
-        if self.key_paths and not self._record_key_paths():
-            self._recording = waiting_pool.get().submit(self._record_key_paths)
-
-    def _record_key_paths(self) -> bool:
-        """False if it is worth another try."""
-        try:
-            self._table._adopt_key_paths(self.key_paths)
-        except Unavailable:  # shards take no setting while one is down
-            return False
-        return True
 
     def _note_break(self, left_off: list[bytes], obs: list[bytes]) -> None:
         """An episode that picks up where an earlier one broke off shows that environments take turns."""
@@ -122,13 +108,21 @@ def _flat(name: str, value: Any, fields: Collection[str]) -> dict[str, Any]:
     return {name: value}
 
 
+def trial_schema(table: Table, specs: Mapping[str, Spec]) -> Schema:
+    """The table's fields, or else those that `specs` would give it."""
+    description = table._link.known(lambda known: True)
+    return description.schema if description.has_fields else Schema.lay_out(specs, lambda _: False)
+
+
 def _stacked(flats: Sequence[dict[str, Any]], schema: Schema) -> dict[str, Array]:
-    for flat in flats:
-        values.check_keys(flat, schema)
-    return {
-        name: np.stack([values.convert(field, flat[name]) for flat in flats])
-        for name, field in schema.fields.items()
-    }
+    first, second = (converted(flat, schema, ()) for flat in flats)
+    check_same_keys(first, second)
+    return {name: np.stack([first[name], second[name]]) for name in first}
+
+
+def check_same_keys(first: Mapping[str, Any], second: Mapping[str, Any]) -> None:
+    if odd := first.keys() ^ second.keys():
+        raise SchemaError(f"Only one of obs and next_obs has the field {quoted(min(odd))}.")
 
 
 def _stored_bytes(obs: Any, schema: Schema) -> list[bytes]:
@@ -136,10 +130,10 @@ def _stored_bytes(obs: Any, schema: Schema) -> list[bytes]:
     whole = schema.fields.get("obs")
     if whole and type(obs) is np.ndarray and obs.dtype == whole.dtype and obs.shape == whole.shape:
         return [obs.tobytes()]
-    flat, names = _flat("obs", obs, schema.fields), names_under("obs", schema.fields)
-    if flat.keys() != set(names):
-        return []  # it matches nothing, and the write then says which field is wrong
-    return [values.convert(schema.fields[name], flat[name]).tobytes() for name in names]
+    flat = _flat("obs", obs, schema.fields)
+    if not flat.keys() <= schema.fields.keys():
+        return []  # the write then says which field is wrong, or finds that the table has gained it
+    return [values.convert(schema.fields[name], flat[name]).tobytes() for name in sorted(flat)]
 
 
 def _is_real(reward: Any) -> bool:
@@ -155,5 +149,5 @@ def _one_number(reward: Any) -> Any:
 
 def _flag(name: str, value: Any) -> bool:
     return bool(
-        value if type(value) is bool or type(value) is np.bool_ else values.convert(_FLAGS[name], value)
+        value if type(value) is bool or type(value) is np.bool_ else values.convert(FLAGS[name], value)
     )

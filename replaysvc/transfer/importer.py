@@ -121,8 +121,8 @@ def _checked(piece: Piece, schema: Schema, derived: tuple[str, ...]) -> Iterable
     specs = {
         name: spec for name, spec in piece.specs().items() if name in schema.fields or name not in derived
     }
-    if specs.keys() != schema.fields.keys() or not all(
-        values.fits_shape(field, specs[name][1]) for name, field in schema.fields.items()
+    if not schema.original.fields.keys() <= specs.keys() <= schema.fields.keys() or not all(
+        values.fits_shape(schema.fields[name], shape) for name, (_, shape) in specs.items()
     ):
         raise Unreadable(f"it does not match the table, whose {schema.difference(specs)}")
     if piece.steps * schema.step_bytes <= _HELD_BYTES:
@@ -136,6 +136,7 @@ def _converted(piece: Piece, schema: Schema) -> Iterator[Steps]:
     for steps in piece.read():
         try:
             leading = (values.count_steps(steps),)
-            yield {name: values.convert(field, steps[name], leading) for name, field in schema.fields.items()}
+            given = [field for name, field in schema.fields.items() if name in steps]
+            yield {field.name: values.convert(field, steps[field.name], leading) for field in given}
         except SchemaError as error:
             raise Unreadable(f"it does not match the table. {error}") from None

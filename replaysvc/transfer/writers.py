@@ -6,22 +6,27 @@ from types import TracebackType
 from typing_extensions import Self
 
 from replaysvc.client.link import Link
-from replaysvc.client.table import Table
+from replaysvc.client.write.route import Route
+from replaysvc.client.write.senders import Senders
 from replaysvc.client.write.writer import Writer
 
-_OPEN_AT_ONCE = 64  # each has a thread and a call
+_OPEN_AT_ONCE = 64  # each holds a buffer, and on a server of release 0.1 a call
 
 
 class Writers:
     def __init__(self) -> None:
         self._open: dict[bytes, Writer] = {}  # by stream key, with the most recently used last
+        # Its own, so that steps which a rate limit holds back are not in its way.
+        self._senders: dict[Link, Senders] = {}
 
     def switch_to(self, shard: Link, token: bytes, worker: int | str) -> Writer:
         if self._open and (latest := next(reversed(self._open))) != token:
             self._open[latest]._wait_until_visible()
         if token not in self._open and len(self._open) == _OPEN_AT_ONCE:
             self.close(next(iter(self._open)))
-        writer = self._open.pop(token) if token in self._open else Table(shard)._import_writer(worker, token)
+        if shard not in self._senders:
+            self._senders[shard] = Senders(Route(shard.transport, shard.name), imports=True)
+        writer = self._open.pop(token, None) or Writer(self._senders[shard], worker, None, key=token)
         self._open[token] = writer
         return writer
 

@@ -12,7 +12,7 @@ import replaysvc
 from replaysvc import dreamer
 from replaysvc.client import lifetime
 from replaysvc.client.transport.remote import RemoteTransport
-from replaysvc.client.write.stream_sender import StreamSender
+from replaysvc.client.write.feed import Feed
 from replaysvc.v1 import replay_pb2 as pb
 from tests.support import raw
 from tests.support.interrupts import ctrl_c_after, every_line
@@ -227,11 +227,11 @@ def test_the_server_refuses_blocks_that_do_not_follow_each_other(shared_server):
 
 
 def test_writers_that_are_held_back_share_one_deadline(tmp_path, monkeypatch):
-    timeouts, finish = [], StreamSender.finish
+    timeouts, finish = [], Feed.finish
     monkeypatch.setattr(lifetime, "EXIT_SECONDS", 0.5)
     monkeypatch.setattr(lifetime, "_SAME_EXIT_SECONDS", 1000)
     monkeypatch.setattr(lifetime._Latest, "ended", -np.inf)
-    monkeypatch.setattr(StreamSender, "finish", lambda self, s: (timeouts.append(s), finish(self, s)))
+    monkeypatch.setattr(Feed, "finish", lambda self, s: (timeouts.append(s), finish(self, s)))
     with (
         pytest.warns(RuntimeWarning, match="could not flush"),
         pytest.raises(KeyboardInterrupt),
@@ -301,7 +301,7 @@ def test_time_that_stuck_writers_used_up_costs_later_work_no_step(tmp_path, monk
 
 
 def test_steps_that_keep_coming_do_not_prolong_a_close(tmp_path, monkeypatch):
-    timeouts, flush = [], StreamSender.flush
+    timeouts, flush = [], Feed.flush
     with replaysvc.open(tmp_path) as store:
         writer = store.create_table("t", 100).writer()
 
@@ -312,7 +312,7 @@ def test_steps_that_keep_coming_do_not_prolong_a_close(tmp_path, monkeypatch):
                 writer.add({"x": 1})
 
         writer.add({"x": 0})
-        monkeypatch.setattr(StreamSender, "flush", flush_and_add)
+        monkeypatch.setattr(Feed, "flush", flush_and_add)
         writer.close(1000)
     assert 1000 >= timeouts[0] > timeouts[1] > timeouts[2]
 
@@ -343,14 +343,14 @@ def test_a_handler_may_use_a_second_writer_in_the_middle_of_an_add(store, monkey
     table = store.create_table("t", 100)
     with table.writer(0) as writer, table.writer(1) as log:
         writer.add({"x": 0})
-        add = writer._sender.outbox.add
+        write = writer._feed.packer.write
 
-        def add_with_a_signal(step):
+        def write_with_a_signal(row, step):
             log.add({"x": 1})
             writer.flush()
-            add(step)
+            write(row, step)
 
-        monkeypatch.setattr(writer._sender.outbox, "add", add_with_a_signal)
+        monkeypatch.setattr(writer._feed.packer, "write", write_with_a_signal)
         writer.add({"x": 2})
     assert len(table) == 3
 

@@ -35,7 +35,7 @@ def test_a_writer_says_what_is_gone_and_carries_on_once_the_table_exists(server,
         writer = flushed_writer(store.create_table("t", 1000), 300)
         come_back_empty(server)
         writer.extend(make_steps(0, 300, 350))
-        wait_until(lambda: "come back without the table" in str(writer._sender._failure))
+        wait_until(lambda: "come back without the table" in str(writer._feed.failure))
         with pytest.raises(WriteTimeout, match="Create it again"):
             writer.flush(0.1)
         table = store.create_table("t", 1000, **settings)

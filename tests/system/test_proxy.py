@@ -53,7 +53,7 @@ def test_the_default_body_limit_is_named(server, tmp_path, caplog):
             writer.flush(timeout=0.5)
         assert "TLS" not in str(failure.value) + caplog.text
         assert "too large" in (tmp_path / "nginx.log").read_text()
-        writer._sender.stop()  # or closing the store would wait for it
+        writer._feed.stop()  # or closing the store would wait for it
 
 
 def test_the_documented_settings_work(server, tmp_path, caplog):

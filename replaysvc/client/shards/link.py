@@ -9,6 +9,7 @@ from replaysvc.client.link import Link
 from replaysvc.client.shards.group import Group
 from replaysvc.client.shards.shard import Shard
 from replaysvc.client.shards.transport import ShardedTransport
+from replaysvc.client.shards.writing import ShardedRoute
 from replaysvc.client.transport.base import Call, Reply, Transport
 from replaysvc.client.write.update import Update
 from replaysvc.codec import Bytes
@@ -66,6 +67,7 @@ class ShardedLink(Link):
     """Each shard has its own updater, so one that is down holds no other up."""
 
     transport: ShardedTransport
+    route_type = ShardedRoute
 
     def _server_of(self, table_id: int) -> Transport:
         return _Holder(self.transport.group, self.name, table_id)

@@ -10,7 +10,6 @@ from replaysvc.client.shards import merging
 from replaysvc.client.shards.calls import GroupCall, parse_settings
 from replaysvc.client.shards.drawing import DrawCall
 from replaysvc.client.shards.group import Group, Infos, queue_refusal, reference
-from replaysvc.client.shards.writing import WriteCall
 from replaysvc.client.transport.base import Call, Reply, Transport, Unsupported
 from replaysvc.client.transport.remote import RemoteTransport
 from replaysvc.core.errors import InvalidRequest, TableNotFound, Unavailable, quoted
@@ -59,8 +58,6 @@ class ShardedTransport(Transport):
         return self._group.get()
 
     def start(self, method: str) -> Call:
-        if method == "Write":
-            return WriteCall(self.group)
         return _ReadCall(self.group) if method == "Read" else DrawCall(self.group, method)
 
     def ask(self, method: str, request: Any, timeout: float | None = None) -> Any:

@@ -1,107 +1,115 @@
-"""A writer's steps, from `add` until the server says that they are durable."""
+"""A writer's streams on one server, and how far their steps have come."""
 
-from bisect import bisect_right
-from collections.abc import Mapping
-from itertools import islice
-from operator import attrgetter
-from typing import Any, NamedTuple
+import os
+from typing import TYPE_CHECKING
 
-from replaysvc.client.write.packer import Packer
-from replaysvc.core.schema import Array, Schema
-from replaysvc.core.settings import TableSettings
+import numpy as np
 
-_BLOCK_OVERHEAD = 400  # the Python objects of a block in memory
-_STOP = attrgetter("stop")
+from replaysvc.client.write.parcel import Blocks, Parcel
+from replaysvc.core import stream_keys
+from replaysvc.core.schema import Array
+from replaysvc.protocol import wire
+from replaysvc.v1 import replay_pb2 as pb
 
+if TYPE_CHECKING:
+    from replaysvc.client.write.table_sender import TableSender
 
-class PackedBlock(NamedTuple):
-    """A block, ready to be sent."""
-
-    start: int
-    stop: int
-    parts: list[bytes]
-    total: int  # the bytes of all the stream's blocks up to and including this one
+HELD_BYTES = 16 << 20  # of one stream's steps that are not yet durable
+_PARCEL_OVERHEAD = 800  # the Python objects of a parcel in memory
 
 
 class Outbox:
-    """Positions: `durable <= accepted <=` the last block's stop `<= position`. Its sender's lock guards it.
+    """Steps are counted over all its streams, in their order of arrival.
 
-    `add` runs on the caller's thread and may be interrupted at any line. So each of its changes is
-    one statement: a step counts once `position` has passed it, and a block once it is in `_blocks`.
+    `flushed <= durable <= accepted <= queued <= packed[0]`. With one stream, these are its positions.
+    Each attribute is changed by one side only, in one assignment, so the other reads it with no lock.
     """
 
-    def __init__(self, position: int = 0) -> None:
-        self.durable = self.accepted = self.position = position
-        self.packer: Packer | None = None  # until the fields are known
-        self._cell = (0, 0)  # the positions that the packer's rows stand for
-        self._blocks = [
-            PackedBlock(position, position, [], 0)
-        ]  # the first is durable, and marks where the rest begin
-        self._accepted_total = 0
+    sender: "TableSender"
 
-    def use_fields(self, schema: Schema, settings: TableSettings) -> Schema:
-        """The first call fixes them."""
-        if self.packer is None:
-            self._grid = settings.grid(schema)
-            self.packer = Packer(schema, settings.mutable_columns(schema))
-        return self.packer.schema
+    def __init__(
+        self,
+        worker: int | str,
+        environments: Array | None = None,
+        *,
+        key: bytes | None = None,
+        max_bytes: int = HELD_BYTES,
+    ) -> None:
+        """A `key` makes it an import's stream, which resumes by that key."""
+        self.worker = worker
+        self.environments = environments
+        self.count = 1 if environments is None else len(environments)
+        self.max_bytes = max_bytes
+        self._keys = key or os.urandom(stream_keys.SIZE * self.count)
+        # The writer's side, under its lock.
+        self.packed = (0, 0)  # the steps in parcels, and the bytes of those
+        self.flush_to = 0
+        self.scheduled = False  # the sender will come for steps that are in no parcel yet
+        self.closing = False
+        # The sender's side.
+        self.queued = self.accepted = self.durable = self.flushed = 0
+        self.accepted_bytes = self.durable_bytes = 0
+        self.streams: Array | None = None  # their ids as users see them, once they have been opened
+        self.ids = b""  # as the server knows them, while the present call has them open
+        self.origins = np.zeros(self.count, np.int64)  # the positions at which they entered their table
+        self.table_id = 0
+        self.loss_reported = False
+        self.opens_alone = False  # it was in a request that was refused
+        self.closed = False
+        self._durable_positions = np.zeros(self.count, np.int64)
+
+    def post(self, start: int, stop: int, blocks: Blocks) -> None:
+        """Give the sender a parcel. If an interrupt makes that happen twice, the sender drops the second."""
+        packed, total = self.packed
+        if packed == start:  # or a signal handler has flushed these steps while they were being encoded
+            size = sum(map(len, blocks.data)) + _PARCEL_OVERHEAD
+            if blocks.members is not None:
+                size += 32 * len(blocks.members) + 4 * (stop - start)
+            self.sender.inbox.append(Parcel(self, start, stop, size, total + size, blocks))
+            self.packed = stop, total + size
+
+    def start_at(self, position: int) -> None:
+        """For an import's stream, which an earlier run has begun."""
+        self.packed = position, 0
+        self.flush_to = self.queued = self.accepted = self.durable = self.flushed = position
 
     @property
-    def held_bytes(self) -> int:
-        return self._blocks[-1].total - self._blocks[0].total
+    def durable_positions(self) -> Array:
+        """The earliest position of each stream that can still be sent."""
+        return np.array([self.durable], np.int64) if self.count == 1 else self._durable_positions.copy()
 
-    @property
-    def unsent_bytes(self) -> int:
-        return self._blocks[-1].total - self._accepted_total
+    def opening(self, positions: Array) -> pb.OpenStreams:
+        return pb.OpenStreams(
+            tokens=self._keys,
+            positions=positions.astype("<i8").tobytes(),
+            worker=wire.worker_to_wire(self.worker),
+            environments=b"" if self.environments is None else self.environments.astype("<i4").tobytes(),
+        )
 
-    def start_block_if_full(self) -> bool:
-        """Call before adding. It returns whether it packed the rows so far, to make way for the next."""
-        if self.position < self._cell[1]:
-            return False
-        self.pack()
-        self._cell = self.position, self._grid.block_end(self.position)
-        return True
+    def ids_of(self, blocks: Blocks) -> bytes:
+        if blocks.members is None:
+            return self.ids
+        return np.frombuffer(self.ids, "<u4")[blocks.members].tobytes()
 
-    def add(self, step: Mapping[str, Any]) -> None:
-        assert self.packer is not None
-        self.packer.write(self.position - self._cell[0], step)
-        self.position += 1
+    def lies_before(self, parcel: Parcel, positions: Array) -> bool:
+        """Whether streams that have come to `positions` have all of the parcel."""
+        if self.count == 1:
+            return bool(parcel.stop <= positions[0])
+        return bool((_stops(parcel.blocks) <= positions[parcel.blocks.members]).all())
 
-    def add_some(self, arrays: Mapping[str, Array], start: int, stop: int) -> int:
-        """Take as many of the steps [start, stop) of `arrays` as fit the present block, and say how many."""
-        assert self.packer is not None
-        count = min(stop - start, self._cell[1] - self.position)
-        self.packer.write_many(self.position - self._cell[0], arrays, start, count)
-        self.position += count
-        return count
+    def note_accepted(self, parcel: Parcel) -> None:
+        self.accepted, self.accepted_bytes = parcel.stop, parcel.total
 
-    def pack(self) -> None:
-        """Make a block of the steps that are in none yet."""
-        last, stop, origin = self._blocks[-1], self.position, self._cell[0]
-        if self.packer is not None and last.stop < stop:
-            parts = self.packer.pack(last.stop - origin, stop - origin)
-            block = PackedBlock(last.stop, stop, parts, last.total + sum(map(len, parts)) + _BLOCK_OVERHEAD)
-            if self._blocks[-1].stop == block.start:  # or a signal handler has flushed these meanwhile
-                self._blocks.append(block)
+    def note_durable(self, parcel: Parcel) -> None:
+        if self.count > 1:
+            members = parcel.blocks.members
+            assert members is not None
+            last = np.append(members[1:] != members[:-1], True)  # a stream's blocks lie together
+            self._durable_positions[members[last]] = _stops(parcel.blocks)[last]
+        self.durable, self.durable_bytes = parcel.stop, parcel.total
 
-    def _last_before(self, position: int) -> int:
-        """The index of the last block that lies wholly before `position`."""
-        return max(0, bisect_right(self._blocks, position, key=_STOP) - 1)
 
-    def unsent(self, max_bytes: int, max_steps: float) -> tuple[list[PackedBlock], bool]:
-        """The next blocks to send, of which there is at least one if any is left, and whether more are."""
-        blocks: list[PackedBlock] = []
-        for block in islice(self._blocks, self._last_before(self.accepted) + 1, None):
-            if blocks and (
-                block.total - self._accepted_total > max_bytes or block.stop - blocks[0].start > max_steps
-            ):
-                return blocks, True
-            blocks.append(block)
-        return blocks, False
-
-    def acknowledge(self, accepted: int, durable: int) -> None:
-        """After a crash of the server `accepted` can go back, and those blocks are then sent again."""
-        self.accepted, self.durable = accepted, max(self.durable, durable)
-        if done := self._last_before(self.durable):
-            self._blocks[: done + 1] = [self._blocks[done]._replace(parts=[])]
-        self._accepted_total = self._blocks[self._last_before(accepted)].total
+def _stops(blocks: Blocks) -> Array:
+    assert blocks.counts is not None
+    stops: Array = np.frombuffer(blocks.positions, "<i8") + blocks.counts
+    return stops

@@ -1,6 +1,6 @@
-"""The block that a writer is filling."""
+"""The block that a plain writer is filling."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -26,6 +26,14 @@ def _plain_range(field: Field) -> tuple[type | None, float, float]:
     )
 
 
+def default_values(schema: Schema) -> dict[str, Any]:
+    """What each added field holds in a step that leaves it out."""
+    fields = {name: schema.fields[name] for name in schema.defaults}
+    return {
+        name: np.frombuffer(schema.defaults[name], f.dtype).reshape(f.shape) for name, f in fields.items()
+    }
+
+
 class Packer:
     """The rows of one block, written in place. Its owner knows which of them count."""
 
@@ -36,6 +44,8 @@ class Packer:
             np.empty((schema.block_steps, column.row_bytes), np.uint8) for column in schema.columns
         ]
         self._views = {name: field.view(self._columns[field.column]) for name, field in schema.fields.items()}
+        self._defaults = default_values(schema)
+        self._required = self._views.keys() - self._defaults.keys()
         self._plan = [
             (
                 name,
@@ -51,8 +61,10 @@ class Packer:
 
     def write(self, row: int, step: Mapping[str, Any]) -> None:
         if type(step) is not dict or step.keys() != self._views.keys():
-            step = values.flatten(step)
-            values.check_keys(step, self.schema)
+            if type(step) is not dict or step.keys() != self._required:
+                step = values.flatten(step)
+                values.check_keys(step, self.schema)
+            step = self._defaults | step
         for name, view, field, shape, dtype, scalar, plain, low, high in self._plan:
             value = step[name]
             kind = type(value)
@@ -67,7 +79,8 @@ class Packer:
 
     def write_many(self, row: int, arrays: Mapping[str, Array], start: int, count: int) -> None:
         for name, view in self._views.items():
-            view[row : row + count] = arrays[name][start : start + count]
+            given = arrays.get(name)
+            view[row : row + count] = self._defaults[name] if given is None else given[start : start + count]
 
     def pack(self, start: int, stop: int) -> list[bytes]:
         """Some rows, as one part for each column."""
@@ -75,13 +88,3 @@ class Packer:
             codec.encode(rows[start:stop], column, quick=quick)
             for rows, column, quick in zip(self._columns, self.schema.columns, self._quick, strict=True)
         ]
-
-    def repack(self, parts: Sequence[bytes], source: Schema) -> Iterator[list[bytes]]:
-        """A block of the same fields in other columns, as blocks with these columns."""
-        count = codec.rows_in(parts[0])
-        rows = [codec.decode([codec.Run(parts[c.index], 0, count)], c.row_bytes) for c in source.columns]
-        arrays = {name: field.view(rows[field.column]) for name, field in source.fields.items()}
-        for start in range(0, count, self.schema.block_steps):
-            some = min(self.schema.block_steps, count - start)
-            self.write_many(0, arrays, start, some)
-            yield self.pack(0, some)

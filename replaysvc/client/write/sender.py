@@ -33,19 +33,52 @@ def renewed(error: ReplayError) -> ReplayError:
     return type(error)(*error.args)
 
 
-class Sender(ABC):
-    """`lock` guards all of its state, and is never held during an exchange.
+def timed_out(label: str, what: str, timeout: float, failure: ReplayError | None) -> WriteTimeout:
+    cause = failure or "The server is behind, or a rate limit or a full Fifo table holds it back."
+    return WriteTimeout(f"{label} could not {what} within {round(timeout, 2):g} s, and keeps trying. {cause}")
 
-    It keeps its data until the server says that it is durable, or until `stop`.
-    """
 
-    def __init__(self, transport: Transport, label: str) -> None:
-        self._transport = transport
-        self._label = label
+class Pending(ABC):
+    """Data on its way to a store. It is kept until the server says that it is durable, or until `stop`."""
+
+    def __init__(self) -> None:
         self.owner = Owner()
         self.made_at = time.monotonic()
-        self.lock = threading.RLock()  # reentrant, since a finaliser can run on any thread
-        self._changed = threading.Condition(self.lock)
+
+    @property
+    @abstractmethod
+    def unfinished(self) -> bool:
+        """Whether it holds data that is not yet durable."""
+
+    @property
+    @abstractmethod
+    def stuck(self) -> bool:
+        """Whether the latest attempt to send got nowhere."""
+
+    @property
+    @abstractmethod
+    def stopped(self) -> bool: ...
+
+    @abstractmethod
+    def finish(self, timeout: float) -> None:
+        """Make everything durable and stop, or raise and carry on."""
+
+    @abstractmethod
+    def stop(self, reason: ReplayError | None = None) -> None: ...
+
+    def abandon(self) -> None:  # noqa: B027
+        """Nothing more will be given to it, so it may start to finish."""
+
+    def hasten(self) -> None:  # noqa: B027
+        """The program may be about to end, so start to make everything durable."""
+
+
+class RetryLoop(ABC):
+    """A thread that makes exchanges on one call, and starts a new call after a fault that may pass."""
+
+    def __init__(self, label: str, changed: threading.Condition) -> None:
+        self._label = label
+        self._changed = changed  # its lock is never held during an exchange
         self._call: Call | None = None
         self._failure: ReplayError | None = None  # of the latest attempt
         self._fatal: ReplayError | None = None
@@ -55,24 +88,13 @@ class Sender(ABC):
     def _start(self) -> None:
         self._thread = start_thread("sender", self._run)
 
-    @property
-    @abstractmethod
-    def unfinished(self) -> bool:
-        """Whether it holds data that is not yet durable."""
-
     @abstractmethod
     def _send_some(self) -> None:
         """Wait for work and make one exchange."""
 
     @abstractmethod
-    def finish(self, timeout: float) -> None:
-        """Make everything durable and stop, or raise and carry on."""
-
-    def abandon(self) -> None:  # noqa: B027
-        """Nothing more will be given to it, so it may start to finish."""
-
-    def hasten(self) -> None:  # noqa: B027
-        """The program may be about to end, so start to make everything durable."""
+    def _pause(self, seconds: float) -> None:
+        """Wait before another attempt, but no longer once it is stopped or a caller starts to wait."""
 
     def _run(self) -> None:
         backoff = Backoff(_MAX_PAUSE_SECONDS)
@@ -89,8 +111,7 @@ class Sender(ABC):
                     self._changed.notify_all()
                     if backoff.count == 2 and self._fatal is None:
                         logger.warning("%s keeps its data and will try again: %s", self._label, error)
-                    if self._fatal is None:
-                        self._changed.wait(pause)
+                self._pause(pause)
             except Exception as error:
                 self.stop(
                     error
@@ -123,8 +144,22 @@ class Sender(ABC):
 
     @property
     def stuck(self) -> bool:
-        """Whether its latest attempt got nowhere."""
         return self._failure is not None
+
+
+class Sender(RetryLoop, Pending):
+    """Pending data with a thread of its own. `lock` guards all of its state."""
+
+    def __init__(self, transport: Transport, label: str) -> None:
+        self._transport = transport
+        self.lock = threading.RLock()  # reentrant, since a finaliser can run on any thread
+        RetryLoop.__init__(self, label, threading.Condition(self.lock))
+        Pending.__init__(self)
+
+    def _pause(self, seconds: float) -> None:
+        with self.lock:
+            if self._fatal is None:
+                self._changed.wait(seconds)
 
     def _wait(self, done: Callable[[], object], timeout: float, what: str) -> None:
         """Wait under `lock` until `done()`. A failure from before the call is raised only if it recurs."""
@@ -137,14 +172,7 @@ class Sender(ABC):
             if self._failures > failures and self._failure and not isinstance(self._failure, Unavailable):
                 raise renewed(self._failure)
             if deadline.passed:
-                cause = (
-                    self._failure
-                    or "The server is behind, or a rate limit or a full Fifo table holds it back."
-                )
-                raise WriteTimeout(
-                    f"{self._label} could not {what} within {round(timeout, 2):g} s, "
-                    f"and keeps trying. {cause}"
-                )
+                raise timed_out(self._label, what, timeout, self._failure)
             with interruptible(self._wake):
                 self._changed.wait(min(deadline.left, 60))
 

@@ -1,0 +1,96 @@
+"""The steps of one stream, which are copied into a block one by one."""
+
+import struct
+from collections.abc import Mapping
+from typing import Any
+
+from replaysvc.client.description import Description
+from replaysvc.client.write.feed import LEAST_WINDOW, Feed
+from replaysvc.client.write.outbox import HELD_BYTES, Outbox
+from replaysvc.client.write.packer import Packer
+from replaysvc.client.write.parcel import Blocks
+from replaysvc.client.write.senders import Senders
+from replaysvc.client.write.table_sender import SEND_BYTES
+from replaysvc.core.interrupts import holding_shared, shield
+from replaysvc.core.schema import Array
+
+_POSITION, _SIZE = struct.Struct("<q"), struct.Struct("<I")
+
+
+class StreamFeed(Feed):
+    """`add` runs on the caller's thread and may be interrupted at any line.
+
+    So a step counts once `position` has passed it, and whatever comes before that can be done again.
+    """
+
+    def __init__(self, senders: Senders, worker: int | str, key: bytes | None = None) -> None:
+        super().__init__(senders, worker)
+        self.outbox = Outbox(worker, key=key)
+        self.position = 0
+        self.packer: Packer | None = None
+        self._cell = (0, 0)  # the positions that the packer's rows stand for
+        self._open([self.outbox], senders.route.homes(worker, 1))
+        self.position = self.outbox.packed[0]  # only a stream that was opened by its key starts beyond 0
+
+    @property
+    def taken(self) -> int:
+        return self.position
+
+    def _lay_out(self, description: Description) -> None:
+        schema, settings = description.schema, description.settings
+        self.packer = Packer(schema, settings.mutable_columns(schema))
+        self._grid, self._cell = settings.grid(schema), (0, 0)
+
+    def _has_room(self) -> bool:
+        """The same test as for any feed, in the form that costs `add` least."""
+        outbox = self.outbox
+        waiting = self.position - outbox.accepted
+        return (
+            not self._closing
+            and self._fatal is None
+            and outbox.packed[1] - outbox.durable_bytes < HELD_BYTES
+            and (waiting < outbox.sender.window or waiting < LEAST_WINDOW)
+            and not outbox.sender.refusing
+        )
+
+    def add(self, step: Mapping[str, Any], timeout: float) -> None:
+        self.check_process()
+        while not holding_shared(self.lock, self._try_add, step):
+            self._wait_for(self._can_take, timeout)
+
+    def _try_add(self, step: Mapping[str, Any]) -> bool:
+        if self._extending or not self._has_room():
+            return False
+        assert self.packer is not None
+        self._expect_steps()
+        if self.position >= self._cell[1]:
+            self._start_block()
+        self.packer.write(self.position - self._cell[0], step)
+        self.position += 1
+        return True
+
+    @shield
+    def extend(self, arrays: Mapping[str, Array], count: int, timeout: float) -> None:
+        def take_some(done: int) -> int:
+            assert self.packer is not None
+            if self.position >= self._cell[1]:
+                self._start_block()
+            some = min(count - done, self._cell[1] - self.position)
+            self.packer.write_many(self.position - self._cell[0], arrays, done, some)
+            self.position += some
+            return some
+
+        self._take_all(count, take_some, timeout)
+
+    def _start_block(self) -> None:
+        self._pack()
+        self._cell = self.position, self._grid.block_end(self.position)
+        if self.outbox.packed[1] - self.outbox.accepted_bytes >= SEND_BYTES:
+            self.outbox.sender.wake()
+
+    def _pack(self) -> None:
+        start, stop, origin = self.outbox.packed[0], self.position, self._cell[0]
+        if self.packer is not None and start < stop:
+            parts = self.packer.pack(start - origin, stop - origin)
+            sizes = [_SIZE.pack(len(part)) for part in parts]
+            self.outbox.post(start, stop, Blocks(self.packer.schema, _POSITION.pack(start), sizes, parts))

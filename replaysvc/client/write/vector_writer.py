@@ -1,0 +1,98 @@
+"""Writes a stream for each of many environments that step together."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from replaysvc.client import values
+from replaysvc.client.write import rows
+from replaysvc.client.write.base_writer import BaseWriter, converted
+from replaysvc.client.write.senders import Senders
+from replaysvc.client.write.vector_feed import VectorFeed
+from replaysvc.core import limits
+
+
+class VectorWriter(BaseWriter):
+    """Writes a stream for each environment. Get it from `Table.vector_writer`, and close it or use `with`.
+
+    It keeps every promise of a `Writer`, and does no Python work for each environment. One call's steps
+    arrive in the order of the environments. A call that raises an error has taken none of its steps, and
+    leaves the writer usable. It belongs to one process.
+
+    Attributes:
+        worker: What its streams' labels start with.
+        num_envs: The number of environments.
+    """
+
+    _feed: VectorFeed
+
+    def __init__(
+        self,
+        senders: Senders,
+        num_envs: int,
+        worker: int | str,
+        timeout: float | None,
+        *,
+        any_server: bool = False,
+    ) -> None:
+        self.num_envs = limits.check_int("num_envs", num_envs, 1, limits.ENVIRONMENTS)
+        limits.check_name("worker id", f"{worker}/{self.num_envs - 1}")
+        seconds = limits.check_timeout(timeout)
+        feed = VectorFeed(senders, self.num_envs, worker, any_server=any_server)
+        super().__init__(senders.route.transport, feed, worker, seconds)
+
+    @property
+    def streams(self) -> list[int]:
+        """The id of each environment's stream, as in `Table.streams` and `Table.read`."""
+        ids: list[int] = self._feed.streams.tolist()
+        return ids
+
+    @property
+    def steps(self) -> int:
+        """How many steps it has taken, over all environments."""
+        return self._feed.taken
+
+    def add(self, steps: Mapping[str, Any], mask: Any = None) -> None:
+        """Copy a step to the end of each environment's stream. It waits while the writer is too far ahead.
+
+        Args:
+            steps: The same mapping as for `Writer.add`, with a leading axis of `num_envs` on every value.
+            mask: One bool for each environment. Only those marked True take a step, and the values of the
+                others are ignored. None is all of them.
+
+        Raises:
+            SchemaError: A field is missing or extra, lacks the leading axis, or its values do not fit.
+            InvalidRequest: `mask` has another shape or dtype.
+            WriteTimeout: There was no room within the writer's timeout.
+            StorageError: The disk is full or failing.
+            Closed: The writer or its store is closed.
+        """
+        feed = self._feed
+        feed.check_usable()
+        chosen = rows.check_mask(mask, self.num_envs)
+        flat = rows.with_leading_axes(values.flatten(steps), (self.num_envs,))
+        environments = feed.everyone if chosen is None else chosen.nonzero()[0]
+        if len(environments):
+            own, leading = rows.selected(flat, chosen), environments.shape
+            arrays = converted(own, self._schema_for(own, leading), leading)
+            feed.add([rows.Rows(environments, arrays)], self._timeout)
+
+    def extend(self, steps: Mapping[str, Any]) -> None:
+        """Copy several steps of every environment, time after time: all of them, or none.
+
+        Args:
+            steps: The same mapping as for `add`, with the leading axes (time, `num_envs`) on every value.
+
+        Raises:
+            SchemaError: A field is missing or extra, lacks those axes, or its values do not fit.
+            WriteTimeout: There was no room within the writer's timeout.
+            StorageError: The disk is full or failing.
+            Closed: The writer or its store is closed.
+        """
+        feed = self._feed
+        feed.check_usable()
+        flat = values.flatten(steps)
+        if times := values.count_steps(flat):
+            leading = times, self.num_envs
+            flat = rows.with_leading_axes(flat, leading)
+            arrays = converted(flat, self._schema_for(flat, leading), leading)
+            feed.extend(rows.Times(arrays, times, feed.everyone), self._timeout)
