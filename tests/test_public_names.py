@@ -14,7 +14,13 @@ MODULES = [
     *(f"replaysvc.{name}" for name in ("demo", "dreamer", "gymnasium", "ray", "torch", "transfer")),
 ]
 NEEDS = {"replaysvc.gymnasium": "gymnasium", "replaysvc.ray": "ray", "replaysvc.torch": "torch"}
-MADE_BY_THE_LIBRARY = (replaysvc.Store, replaysvc.Table, replaysvc.Writer, replaysvc.Batches)
+MADE_BY_THE_LIBRARY = (
+    replaysvc.Store,
+    replaysvc.Table,
+    replaysvc.Writer,
+    replaysvc.VectorWriter,
+    replaysvc.Batches,
+)
 
 
 def public(module_name):
