@@ -34,6 +34,17 @@ def count_environments(reward: Any) -> int:
     return limits.check_int("The number of environments", shape[0], 1, limits.ENVIRONMENTS)
 
 
+def flattened(count: int, fields: Collection[str], *transitions: Any) -> list[dict[str, Any]]:
+    """The fields of obs, action and next_obs, and the three numbers, checked for their leading axis."""
+    obs, action, reward, next_obs, terminated, truncated = transitions
+    flats = [_flat("obs", obs, fields), _flat("prev_action", action, fields), _flat("obs", next_obs, fields)]
+    if not all(flats):
+        raise SchemaError("A transition's observation and action must not be empty mappings.")
+    check_same_keys(flats[0], flats[2])
+    flats.append({"reward": reward, "terminated": terminated, "truncated": truncated})
+    return [rows.with_leading_axes(flat, (count,)) for flat in flats]
+
+
 class BatchWriter:
     """In one call, the first rows of new episodes arrive before the rows of the transitions."""
 
@@ -57,15 +68,8 @@ class BatchWriter:
         environments = self.writer._feed.everyone if chosen is None else chosen.nonzero()[0]
         schema = self.writer._feed.schema
         known = schema.specs if schema else self._table.fields
-        given = [("obs", obs), ("obs", next_obs), ("prev_action", action)]
-        flats = [_flat(name, value, known) for name, value in given]
-        flats.append({"reward": reward, "terminated": terminated, "truncated": truncated})
-        before, after, acted, numbers = (
-            rows.selected(rows.with_leading_axes(flat, (self._count,)), chosen) for flat in flats
-        )
-        if not before or not acted:
-            raise SchemaError("A transition's observation and action must not be empty mappings.")
-        check_same_keys(before, after)
+        flats = flattened(self._count, known, obs, action, reward, next_obs, terminated, truncated)
+        before, acted, after, numbers = (rows.selected(flat, chosen) for flat in flats)
         if not len(environments):
             return
         terminal, cut_off = (_flags(name, numbers[name], len(environments)) for name in FLAGS)
@@ -83,7 +87,9 @@ class BatchWriter:
             trial = trial_schema(self._table, specs)  # a bad transition must change nothing
             for row in (following, {**following, **before}):
                 converted(row, trial, leading)
-            self.nesting.record([*values.leaves("obs", obs, known), *values.leaves(*given[2], known)])
+            self.nesting.record(
+                [*values.leaves("obs", obs, known), *values.leaves("prev_action", action, known)]
+            )
             self.writer._use_fields(specs)  # another actor may have fixed them first
         self.nesting.retry()
         schema = self.writer._schema_for(following, leading)

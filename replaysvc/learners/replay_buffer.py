@@ -24,7 +24,7 @@ from replaysvc.core.interrupts import shielded
 from replaysvc.core.policies import Selector, Uniform
 from replaysvc.core.process import PerProcess
 from replaysvc.core.retry import Deadline
-from replaysvc.learners.batch_writer import BatchWriter, count_environments
+from replaysvc.learners.batch_writer import BatchWriter, count_environments, flattened
 from replaysvc.learners.transition_reader import TransitionReader
 from replaysvc.learners.transition_writer import TransitionWriter
 from replaysvc.learners.transitions import Transitions
@@ -194,11 +194,17 @@ class ReplayBuffer:
             StorageError: The disk is full or failing.
             Closed: The buffer or its store is closed.
         """
-        count = count_environments(reward)
+        self._check_open()
+        count, transitions = (
+            count_environments(reward),
+            (obs, action, reward, next_obs, terminated, truncated),
+        )
         used = [number for number, batch in self._batches.get().copy().items() if batch.writer.steps]
         if used and count not in used:
             raise SchemaError(f"Earlier batches had {used[0]} environments, but `reward` has {count}.")
-        self._batch_writer(count).add(obs, action, reward, next_obs, terminated, truncated, mask)
+        if not used:  # a wrong axis must open no streams
+            flattened(count, self.table.fields, *transitions)
+        self._batch_writer(count).add(*transitions, mask)
 
     def _batch_writer(self, count: int) -> BatchWriter:
         self._check_open()
