@@ -1,13 +1,14 @@
 """One table on one server: the calls behind `Table`."""
 
 import json
+import threading
 import time
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-from replaysvc.client import lifetime
-from replaysvc.client.description import Description
+from replaysvc.client import features, lifetime
+from replaysvc.client.description import Description, no_checkpoint
 from replaysvc.client.read.assembly import Layout, assemble
 from replaysvc.client.read.batch import Batch
 from replaysvc.client.read.query import WindowQuery
@@ -17,15 +18,18 @@ from replaysvc.client.write.stream_sender import StreamSender
 from replaysvc.client.write.update import Update
 from replaysvc.client.write.updater import Updater
 from replaysvc.codec import Bytes
-from replaysvc.core.errors import NotEnoughData, SchemaError, TableNotFound, Unavailable, quoted
+from replaysvc.core.errors import NotEnoughData, SchemaError, TableNotFound, Unavailable, WriteTimeout, quoted
 from replaysvc.core.interrupts import shield
 from replaysvc.core.process import PerProcess
 from replaysvc.core.retry import Backoff, Deadline
 from replaysvc.core.schema import Schema
+from replaysvc.protocol import wire
 from replaysvc.v1 import replay_pb2 as pb
 
 T = TypeVar("T")
 POLL_SECONDS = 30
+# The first link to each table, by the id of the transport that it keeps alive and the table's name.
+_links: "weakref.WeakValueDictionary[tuple[int, str], Link]" = weakref.WeakValueDictionary()
 
 
 def keep_trying(attempt: Callable[[float], T], timeout: float, patience: float) -> T:
@@ -64,6 +68,20 @@ class Link:
         self._updaters: PerProcess[dict[int, Updater]] = PerProcess(
             dict
         )  # on shards, by the table's id there
+        self.restoring = PerProcess(threading.Lock)  # held while this process restores a checkpoint
+        self.restores = 0
+        self._siblings: dict[str, Link] = {}
+        _links.setdefault((id(transport), name), self)
+
+    @classmethod
+    def shared(cls, transport: Transport, name: str) -> "Link":
+        """One link for each table, so that a sample follows the updates made through any of its handles."""
+        return _links.get((id(transport), name)) or cls(transport, name)
+
+    def sibling(self, name: str) -> "Link":
+        """The store's link to another table. It lasts as long as this one, as if the store had made it."""
+        link = self.shared(self.transport, name)
+        return link if link is self else self._siblings.setdefault(name, link)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.transport, self.name)
@@ -78,14 +96,37 @@ class Link:
         self._description = description = Description(self.ask(method, request))
         return description
 
-    def schema(self, table_id: int) -> Schema:
-        """The fields of the table that a reply came from."""
-        description = self._description
-        if description is None or description.id != table_id or not description.has_fields:
-            description = self.describe()
-        if description.id != table_id:
+    def schema(self, table_id: int, explains: Callable[[Schema], bool]) -> Schema:
+        """The fields of the table that a reply came from. They are asked for anew unless `explains(ours)`."""
+        description = self.known(
+            lambda known: known.has_fields and self._describes(known, table_id) and explains(known.schema)
+        )
+        if not self._describes(description, table_id):
             raise TableNotFound(f"The table {quoted(self.name)} was deleted during the call.")
         return description.schema
+
+    def _describes(self, description: Description, table_id: int) -> bool:
+        return description.id == table_id
+
+    def schema_of_windows(self, reply: pb.Windows, layout: Layout) -> Schema:
+        return self.schema(reply.rows.table_id, lambda schema: layout.explains(reply, schema))
+
+    def schema_of_transitions(self, reply: pb.Transitions, request: pb.TransitionsRequest) -> Schema:
+        keys = {*request.obs_keys, *request.action_keys}
+        return self.schema(reply.rows.table_id, lambda schema: keys <= schema.fields.keys())
+
+    @shield
+    def require(self, feature: str) -> Description:
+        """A fresh description. It raises unless the server is up, and has the feature."""
+        description = self.describe()
+        features.require(feature, description.info.features, self.transport.name)
+        return description
+
+    @shield
+    def check_checkpoint(self, name: str) -> None:
+        self.require(wire.CHECKPOINTS)
+        if name not in (names := self.ask("ListCheckpoints").names):
+            raise no_checkpoint(self.name, name, names)
 
     @shield
     def stats(self) -> dict[str, Any]:
@@ -106,7 +147,7 @@ class Link:
         return self.assemble(reply, payload, query.layout)
 
     def assemble(self, reply: pb.Windows, payload: Sequence[Bytes], layout: Layout) -> Batch:
-        return assemble(reply, payload, self.schema(reply.rows.table_id), layout)
+        return assemble(reply, payload, self.schema_of_windows(reply, layout), layout)
 
     @shield
     def read(self, request: pb.ReadRequest, layout: Layout) -> Batch:
@@ -164,6 +205,17 @@ class Link:
     def wait_for_updates(self, patience: float | None = None) -> None:
         if updater := self._updaters.get().get(0):
             updater.wait_until_applied(self.transport.timeout if patience is None else patience)
+
+    def deliver_updates(self) -> None:
+        """Wait until they are durable, so that none is left out, and none can be sent again later."""
+        for updater in self._updaters.get().copy().values():
+            while updater.unfinished:
+                try:
+                    updater.flush(max(self.transport.timeout, 1))
+                    break
+                except WriteTimeout:
+                    if updater.stuck:  # otherwise the server is only slow
+                        raise
 
     @shield
     def delete(self) -> None:

@@ -41,15 +41,14 @@ class Store:
     def __init__(self, transport: Transport, link_type: type[Link] = Link) -> None:
         self._transport = transport
         self._link_type = link_type
-        # One link for each table, so that a sample follows the updates made through any of its handles.
-        self._links: dict[str, Link] = {}
+        self._links: dict[str, Link] = {}  # kept, since their updates may outlast a table's handles
 
     def __repr__(self) -> str:
         return f"<replaysvc.Store at {self._transport.name}>"
 
     def _link(self, name: str) -> Link:
         name = limits.check_name("table name", name)
-        return self._links.setdefault(name, self._link_type(self._transport, name))
+        return self._links.setdefault(name, self._link_type.shared(self._transport, name))
 
     def create_table(
         self,

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from replaysvc.client import lifetime
+from replaysvc.client import added_fields, checkpoints
 from replaysvc.client.description import warn_of_unused_mutable
 from replaysvc.client.link import Link
 from replaysvc.client.read.assembly import Layout
@@ -217,7 +217,13 @@ class Table:
             empty = {field.name: np.empty((0, *field.shape), field.dtype) for field in fields}
             return make_batch(empty, step_ids=np.empty((0, 20), np.uint8))
         request = pb.ReadRequest(
-            table=self.name, stream=number, start=start, stop=stop, keys=layout.keys, nested_keys=True
+            table=self.name,
+            stream=number,
+            start=start,
+            stop=stop,
+            keys=layout.keys,
+            nested_keys=True,
+            added_fields=True,
         )
         window = self._link.read(request, layout)
         return make_batch({name: array[0] for name, array in window.items()}, step_ids=window.step_ids[0])
@@ -318,12 +324,7 @@ class Table:
         query = WindowQuery.checked(
             draw, batch_length, consec, context, keys, context_keys, mark_first, within_episode, timeout
         )
-
-        def start() -> Prefetcher:
-            prefetcher = Prefetcher(self._link, query)
-            lifetime.track(self._link.transport, prefetcher)
-            return prefetcher
-
+        start = partial(Prefetcher, self._link, query)
         return Batches(start, self._warn_unless_episodes_are_marked if within_episode else None)
 
     def update(self, step_ids: Any, values: Mapping[str, Any] | None = None, priorities: Any = None) -> None:
@@ -359,6 +360,96 @@ class Table:
         """
         self._link.flush(limits.check_timeout(timeout))
 
+    def checkpoint(self, name: str) -> None:
+        """Keep the table as it is now, durably. It shares the table's files, and copies no steps.
+
+        It covers all that this store's writers and updates have taken. Steps that a rate limit or a full
+        `Fifo` table is holding back are left out, with a `RuntimeWarning`.
+
+        Args:
+            name: Any text of up to 256 characters. A checkpoint of that name is replaced.
+
+        Raises:
+            InvalidRequest: `name` is malformed, or the table has too many checkpoints.
+            WriteTimeout: A writer's steps or the updates could not be delivered. Nothing was changed.
+            StorageError: The disk refused. Nothing was changed.
+        """
+        checkpoints.make(self._link, name)
+
+    def checkpoints(self) -> list[str]:
+        """List the checkpoints.
+
+        Returns:
+            Their names, oldest first. On shards, those that every shard has.
+        """
+        return checkpoints.names(self._link)
+
+    def restore(self, name: str) -> None:
+        """Take the steps, mutable values, priorities, reservoir, settings and counters back to a checkpoint.
+
+        All that came later is discarded, but every checkpoint and every added field stays. Writers carry on
+        in new streams, and this store's `batches` drop what they had drawn ahead. Steps that a rate limit or
+        a full `Fifo` table is holding back are added afterwards, with a `RuntimeWarning`.
+
+        Args:
+            name: The checkpoint's name.
+
+        Raises:
+            InvalidRequest: There is no such checkpoint.
+            WriteTimeout: A writer's steps or the updates could not be delivered. Nothing was changed.
+            StorageError: The disk refused. On shards, repeat the call: some may have been restored.
+        """
+        checkpoints.restore(self._link, name)
+
+    def delete_checkpoint(self, name: str) -> None:
+        """Delete a checkpoint, and free the disk that only it holds.
+
+        Args:
+            name: The checkpoint's name.
+
+        Raises:
+            InvalidRequest: There is no such checkpoint.
+            StorageError: The disk refused.
+        """
+        checkpoints.delete(self._link, name)
+
+    def fork(self, name: str, checkpoint: str | None = None) -> "Table":
+        """Make a new, independent table in this store. It shares this one's files, and copies no steps.
+
+        It has step ids of its own, no writers and no checkpoints.
+
+        Args:
+            name: The new table's name.
+            checkpoint: The checkpoint to start from. None is the table as `checkpoint` would keep it now.
+
+        Returns:
+            The new `Table`.
+
+        Raises:
+            SettingsError: A table of that name exists.
+            InvalidRequest: A name is malformed, or there is no such checkpoint.
+            WriteTimeout: A writer's steps or the updates could not be delivered. Nothing was changed.
+            StorageError: The disk refused.
+        """
+        return Table(checkpoints.fork(self._link, name, checkpoint))
+
+    def add_field(self, name: str, dtype: Any, shape: int | Sequence[int] = (), default: Any = 0) -> None:
+        """Give the table one more field, for good. No step is rewritten, and repeating it changes nothing.
+
+        Args:
+            name: The field's name, with a `/` between nested keys.
+            dtype: A numeric or bool dtype, or its name.
+            shape: That of one step's value.
+            default: The value of older steps, and of those that a writer adds without this field. It is one
+                number for all entries, or an array of that shape.
+
+        Raises:
+            SchemaError: An argument is invalid, the table has no fields yet, or it has another of that name.
+                Nothing was changed.
+            StorageError: The disk refused.
+        """
+        added_fields.add_field(self._link, name, dtype, shape, default)
+
     # For this package's adapters
 
     def _import_writer(self, worker: int | str, key: bytes) -> Writer:
@@ -392,7 +483,7 @@ class Table:
         reply, payload = link.draw(
             "SampleTransitions", request, limits.check_timeout(timeout), link.transport.timeout
         )
-        return reply, payload, link.schema(reply.rows.table_id)
+        return reply, payload, link.schema_of_transitions(reply, request)
 
     @shield
     def _transition_series(self, template: pb.TransitionsRequest, timeout: float | None) -> Pipeline:

@@ -37,5 +37,8 @@ class PerProcess(Generic[T]):
         """This process's value, if it has been made."""
         return self._values.get(os.getpid())
 
+    def set(self, value: T) -> None:
+        self._values[os.getpid()] = value
+
     def pop(self) -> T | None:
         return self._values.pop(os.getpid(), None)

@@ -7,11 +7,14 @@ from pathlib import Path
 
 import numpy as np
 
+from replaysvc.client import features
 from replaysvc.client.link import Link
 from replaysvc.client.table import Table
 from replaysvc.client.values import count_steps
 from replaysvc.core import step_ids, stream_keys
 from replaysvc.core.errors import InvalidRequest, SchemaError, quoted
+from replaysvc.core.schema import Schema
+from replaysvc.core.settings import TableSettings
 from replaysvc.engine.offline import OfflineTable, Stretch, is_table_folder
 from replaysvc.protocol import wire
 from replaysvc.protocol.wire import CopyMessage
@@ -32,7 +35,7 @@ def download(shard: Link) -> Generator[CopyMessage, None, None]:
     shard.describe()  # waits for a server that is starting, as a streaming call does not
     with contextlib.closing(shard.transport.start("Backup")) as call:
         while True:
-            message, payload = call.exchange(pb.TableRequest(table=shard.name))
+            message, payload = call.exchange(pb.TableRequest(table=shard.name, features=wire.FEATURES))
             yield message, payload
             if message.last:
                 return
@@ -85,6 +88,9 @@ def restore(table: StoredTable, target: Endpoint, capacity: int | None, tally: T
     """An exact copy where the target has no streams and as many shards. Otherwise the steps are added."""
     found = target.imports()
     shards = len(target.shards)
+    if any(shard.frozen.info.added_fields for shard in table.shards):
+        for link in target.shards:
+            features.require_added_fields(link.ask, link.name, link.transport.name)
     fits = len(table.shards) == shards and all(shard.frozen.info.shards <= shards for shard in table.shards)
     existing = target.describe()
     used = any(one.streams or one.plans for one in found)
@@ -136,11 +142,9 @@ def _merge(
     for shard in table.shards:
         for problem in shard.damage:
             tally.skip(problem)
-    settings, specs = table.settings, table.schema.specs
+    settings = table.settings
     target.check_actions(settings.action_leads_to_row)
-    schema = target.prepare(settings.with_changes({"capacity": capacity or settings.capacity}), specs).schema
-    if difference := schema.difference(specs):
-        raise SchemaError(f"The backup does not match the table {quoted(target.name)}, whose {difference}.")
+    _prepare(target, settings.with_changes({"capacity": capacity or settings.capacity}), table.schema)
     target.agree_on_actions(settings.action_leads_to_row, tally, resuming=False)
     target.adopt_key_paths(settings.key_paths)
     stretches = sorted(table.stretches(), key=lambda stretch: -table.age(stretch, stretch.start))
@@ -168,6 +172,18 @@ def _merge(
             to.position, to.number = stretch.stop, writer.stream
     _copy_priorities(stretches, destinations, target.shards)
     _note(target.shards[0], owed, _SETTLED)
+
+
+def _prepare(target: Endpoint, settings: TableSettings, schema: Schema) -> None:
+    """The backup's added fields are added to a table that lacks them, with their defaults."""
+    found = target.prepare(settings, schema.original.specs).schema
+    missing = [name for name in schema.defaults if name not in found.fields]
+    for name in missing:
+        found = found.with_field(name, schema.specs[name], schema.defaults[name])
+    if difference := found.difference(schema.specs):
+        raise SchemaError(f"The backup does not match the table {quoted(target.name)}, whose {difference}.")
+    for name in missing:
+        target.add_field(schema.field(name), schema.defaults[name])
 
 
 def _note(shard: Link, token: bytes, key: bytes) -> None:

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TypeAlias
 
+from replaysvc.client import added_fields
 from replaysvc.client import store as stores
 from replaysvc.client.description import Description
 from replaysvc.client.link import Link
@@ -19,7 +20,7 @@ from replaysvc.core.errors import InvalidRequest, SettingsError, TableNotFound, 
 from replaysvc.core.interrupts import check_interrupt
 from replaysvc.core.nested import KeyPath
 from replaysvc.core.paths import FilePath, as_path
-from replaysvc.core.schema import Spec
+from replaysvc.core.schema import Field, Spec
 from replaysvc.core.settings import CONVENTIONS, TableSettings
 from replaysvc.core.shares import share_of
 from replaysvc.protocol import wire
@@ -111,6 +112,9 @@ class Endpoint:
                 Table(self._whole)._record_conventions(**later)
         request = pb.DeclareFieldsRequest(table=self.name, fields=wire.specs_to_wire(specs))
         return self._whole.describe("DeclareFields", request)
+
+    def add_field(self, field: Field, default: bytes) -> None:
+        added_fields.add_encoded(self._whole, field, default)
 
     def adopt_key_paths(self, key_paths: Sequence[KeyPath] | None) -> None:
         Table(self._whole)._adopt_key_paths(key_paths)

@@ -3,7 +3,10 @@
 import contextlib
 import re
 from collections.abc import Iterator
+from functools import cached_property
 from pathlib import Path
+
+import numpy as np
 
 from replaysvc.client.values import count_steps
 from replaysvc.core.errors import SchemaError, StorageError
@@ -32,9 +35,11 @@ class StoredTable:
     def settings(self) -> TableSettings:
         return self.shards[0].state.meta.settings
 
-    @property
+    @cached_property
     def schema(self) -> Schema:
+        """With every added field, though one may have reached only some shards."""
         schemas = [schema for shard in self.shards if (schema := shard.state.meta.schema)]
+        schemas.sort(key=lambda schema: -len(schema.defaults))
         if difference := next(filter(None, (schemas[0].difference(other.specs) for other in schemas)), None):
             raise SchemaError(f"The shards have different fields: {difference}.")
         return schemas[0] if schemas else self.shards[0].state.schema
@@ -62,10 +67,15 @@ class StoredTable:
     def read(self, stretch: Stretch, tally: Tally) -> Iterator[Steps] | None:
         """In slices. None if its chunk is damaged."""
         try:
-            return stretch.shard.read(stretch, SLICE_BYTES)
+            return map(self._with_defaults, stretch.shard.read(stretch, SLICE_BYTES))
         except StorageError as damage:
             tally.skip(str(damage))
             return None
+
+    def _with_defaults(self, steps: Steps) -> Steps:
+        missing = self.schema.select(name for name in self.schema.defaults if name not in steps)
+        rows = {field: self.schema.default_rows(field.column, count_steps(steps)) for field in missing}
+        return steps | {field.name: field.view(np.array(own, order="C")) for field, own in rows.items()}
 
     def read_run(self, run: list[Stretch], steps: int, tally: Tally) -> Iterator[tuple[int, Steps | None]]:
         """Yield (position, slice), with slices of `steps` except before an end. None marks a gap."""

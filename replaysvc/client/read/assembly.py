@@ -16,7 +16,7 @@ from replaysvc.client.read.batch import Batch, make_batch
 from replaysvc.client.read.buffer_pool import BufferPool
 from replaysvc.codec import Bytes
 from replaysvc.core import step_ids
-from replaysvc.core.errors import ReplayError
+from replaysvc.core.errors import ReplayError, SchemaError
 from replaysvc.core.schema import Array, Field, Schema
 from replaysvc.core.threads import decoder_threads, decoding_pool
 from replaysvc.v1 import replay_pb2 as pb
@@ -52,6 +52,18 @@ class Layout:
             (*keys, "is_first") if self.mark_first and "is_last" in keys and "is_first" not in keys else keys
         )
 
+    def columns(self, schema: Schema) -> set[int]:
+        """Those that a reply has."""
+        keys = self.covering(schema).fetched_keys
+        return {schema.field(key).column for key in keys} if keys else set(range(len(schema.columns)))
+
+    def explains(self, reply: pb.Windows, schema: Schema) -> bool:
+        """Whether a table with just these fields would have given this reply."""
+        try:
+            return {sent.column for sent in reply.columns} == self.columns(schema)
+        except SchemaError:
+            return False
+
 
 def assemble(
     reply: pb.Windows,
@@ -80,6 +92,9 @@ def assemble(
 
     arrays: dict[str, Array] = {}
     for field in fields:
+        if field.column not in decoded and field.name in schema.defaults:  # it was added after the draw
+            decoded[field.column] = empty((count, length, field.nbytes), _BYTE)
+            decoded[field.column][:] = schema.default_rows(field.column, length)
         steps, rows = layout.context if field.name in layout.context_keys else length, decoded[field.column]
         if steps == length and len(schema.columns[field.column].fields) == 1:
             arrays[field.name] = field.view(rows)

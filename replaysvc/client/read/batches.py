@@ -39,8 +39,11 @@ class Batches:
             try:
                 shielded(source.refill)
             except Closed:
-                if not self._closed:
+                if self._closed:
+                    break
+                if not source.outdated:
                     raise
+                self._source.set(shielded(source.successor))
             else:
                 check, self._check = self._check, None
                 if check:

@@ -26,11 +26,16 @@ class Pipeline:
         self._timeout = timeout
         self._call: Call | None = None
         self._sent = self._received = 0
+        self._restores = link.restores
+        self._template = request_for(0)
 
     @shield
     def next(self) -> tuple[Any, Sequence[Bytes], Schema]:
+        if self._restores != self._link.restores:  # the replies under way may be of the discarded past
+            self._restores = self._link.restores
+            self.close()
         reply, payload = keep_trying(self._attempt, self._timeout, math.inf)
-        return reply, payload, self._fields.check(self._link.schema(reply.rows.table_id))
+        return reply, payload, self._fields.check(self._link.schema_of_transitions(reply, self._template))
 
     def _attempt(self, wait: float) -> Reply:
         call = self._call = self._call or self._link.transport.start(self._method)

@@ -10,6 +10,7 @@ from functools import partial
 
 import numpy as np
 
+from replaysvc.client import lifetime
 from replaysvc.client.description import SameFields
 from replaysvc.client.link import POLL_SECONDS, Link, keep_trying
 from replaysvc.client.read.assembly import THREADED_BYTES, assemble, split_reply
@@ -21,7 +22,7 @@ from replaysvc.client.write.sender import renewed
 from replaysvc.codec import Bytes
 from replaysvc.core import limits
 from replaysvc.core.errors import Closed, NotEnoughData, ReplayError, Unavailable
-from replaysvc.core.interrupts import interruptible
+from replaysvc.core.interrupts import awaiting_server, interruptible
 from replaysvc.core.retry import Deadline
 from replaysvc.core.schema import Schema
 from replaysvc.core.threads import decoder_threads, decoding_pool, start_thread
@@ -44,7 +45,10 @@ class Prefetcher:
     def __init__(self, link: Link, query: WindowQuery) -> None:
         self._link = link
         self._query = query
+        self.table = link.name
         self.stopped = False
+        self.outdated = False  # it was stopped for a restore, and `successor` carries on
+        self._successor: Prefetcher | None = None
         self._changed = threading.Condition(threading.RLock())
         self._call: Call | None = None
         self._thread: threading.Thread | None = None
@@ -59,11 +63,28 @@ class Prefetcher:
         self._unanswered: pb.SampleRequest | None = None
         self._allowed = 0
         self._waited_at = -math.inf  # the last batch that the learner had to wait for
-        self._batch_bytes = self._sent_bytes = 0
+        self._batch_bytes = self._sent_bytes = self._step_bytes = 0
         self._wanted = False
         # Counts of batches: taken <= received <= requested.
         self._taken = self._received = self._requested = 0
         self._untaken = 0  # in `segments` behind the first, and counted as taken at the next refill
+        with awaiting_server(), link.restoring.get():
+            lifetime.track(link.transport, self)
+
+    def outdate(self) -> None:
+        """Drop what was drawn ahead, since the table is about to go back to a checkpoint."""
+        if not self.stopped:
+            self.outdated = True
+            self.stop()
+
+    def successor(self) -> "Prefetcher":
+        """The one that continues the series of an outdated one. It waits for the restore to end."""
+        with self._refill_lock:
+            if self._successor is None:
+                new = self._successor = Prefetcher(self._link, self._query)
+                new._fields, new._unanswered = self._fields, self._unanswered
+                new._taken = new._received = new._requested = self._taken
+            return self._successor
 
     def refill(self) -> None:
         """Wait until `segments` has some."""
@@ -128,7 +149,7 @@ class Prefetcher:
         self._batch_bytes = (
             max(decoded, sum(array.nbytes for array in batch.values())) + batch.step_ids.nbytes
         )
-        self._sent_bytes = sum(map(len, payload)) + 1
+        self._sent_bytes, self._step_bytes = sum(map(len, payload)) + 1, schema.step_bytes
         self._allowed = reply.prefetch
         if self._allowed:
             with contextlib.suppress(Unavailable):  # with no thread, the next batch is drawn like this one
@@ -136,7 +157,7 @@ class Prefetcher:
         return batch
 
     def _schema_of(self, reply: pb.Windows) -> Schema:
-        return self._fields.check(self._link.schema(reply.rows.table_id))
+        return self._fields.check(self._link.schema_of_windows(reply, self._query.layout))
 
     def _receive(self, send: Callable[[Call], None]) -> Reply:
         with self._changed:
@@ -225,6 +246,9 @@ class Prefetcher:
         """Small batches are decoded here and together, and large ones on the pool."""
         schema, layout = self._schema_of(reply), self._query.layout
         rows = self._query.template.draw.batch_size
+        if schema.step_bytes > self._step_bytes:  # a field was added
+            self._batch_bytes += rows * layout.length * (schema.step_bytes - self._step_bytes)
+            self._step_bytes = schema.step_bytes
         if reply.prefetch <= _AHEAD and len(reply.rows.online) > rows:
             # Asked for before the table got priorities. A weight is relative to its own batch's largest.
             weights = np.frombuffer(reply.rows.weight, np.float32).reshape(-1, rows).clip(_TINY)

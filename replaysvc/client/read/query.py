@@ -84,6 +84,7 @@ class WindowQuery:
             context_keys=short,
             within_episode=bool(within_episode),
             nested_keys=True,
+            added_fields=True,
         )
         return cls(template, layout, batch_length, limits.check_timeout(timeout))
 

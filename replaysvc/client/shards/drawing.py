@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from replaysvc.client.shards import merging, planning
+from replaysvc.client.shards import added_fields, merging, planning
 from replaysvc.client.shards.calls import GroupCall, parse_settings
 from replaysvc.client.shards.group import Group, queue_refusal, reference
 from replaysvc.client.shards.shard import Shard
@@ -109,6 +109,8 @@ class DrawCall(GroupCall):
                 sources=own[own >= 0].astype(np.uint8).tobytes(), shares=shares[index], charge=charge
             )
             own_request.draw.plan.CopyFrom(plan)
+            if self._windows:
+                added_fields.narrow(own_request, measures[index].info, info)
         replies, failures = self._exchange_all(self._method, requests)
         for error in failures.values():
             raise error
@@ -119,7 +121,8 @@ class DrawCall(GroupCall):
         priorities = settings.selector.prioritized
         beta = 0.0 if priorities is None else draw.beta if draw.HasField("beta") else priorities.beta
         if self._windows:
-            merged = merging.merge_windows(list(replies.values()), order, beta)
+            alike = [added_fields.conform(reply, request, info) for reply in replies.values()]
+            merged = merging.merge_windows(alike, order, beta)
             if settings.limiter and not draw.evaluation:  # each shard knew only its own rows' cost
                 merged[0].prefetch = batches_ahead(settings.limiter, cost)
         else:

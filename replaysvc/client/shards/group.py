@@ -6,10 +6,11 @@ from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any
 
+from replaysvc.client import features
 from replaysvc.client.shards.shard import Shard
 from replaysvc.client.transport.base import Unsupported
 from replaysvc.client.transport.remote import RemoteTransport
-from replaysvc.core.errors import SchemaError, SettingsError, TableNotFound, Unavailable, quoted
+from replaysvc.core.errors import SchemaError, SettingsError, StorageError, TableNotFound, Unavailable, quoted
 from replaysvc.core.interrupts import awaiting_server
 from replaysvc.core.retry import Deadline, retry
 from replaysvc.core.schema import Schema
@@ -103,6 +104,9 @@ class Group:
         unshared = [s for s, info in infos.items() if share and info.shards < count and s not in lacking]
         for shard in lacking:
             _check_layout(model, infos.get(shard, model), shard)
+            if model.added_fields:
+                with contextlib.suppress(Unavailable):
+                    features.require_added_fields(shard.ask, model.table, shard.name)
         if len(changing := lacking + unshared) > 1:
             for shard in changing:
                 with contextlib.suppress(Unavailable, Unsupported):
@@ -119,13 +123,24 @@ class Group:
             with contextlib.suppress(Unavailable):
                 infos |= self._ask_once("CreateTable", request, [shard])
             reference(infos)
+        for shard in infos:
+            # Until a later call makes up for it, the shard's steps read as the defaults.
+            with contextlib.suppress(Unavailable, StorageError, Unsupported):
+                for adding in missing_fields(model, infos[shard]):
+                    infos[shard] = self._ask_once("AddField", adding, [shard])[shard]
         return infos
+
+
+def missing_fields(model: pb.TableInfo, own: pb.TableInfo) -> list[pb.AddFieldRequest]:
+    """The requests that give a shard the model's added fields, in the order that gives them its columns."""
+    missing = model.added_fields[len(own.added_fields) :] if own.fields else ()
+    return [pb.AddFieldRequest(table=model.table, field=field) for field in missing]
 
 
 def _check_layout(model: pb.TableInfo, own: pb.TableInfo, shard: Shard) -> None:
     """A shard lays out the fields that it is given by what is mutable now."""
     if model.fields:
-        schema = wire.schema_from_wire(model)
+        schema = wire.schema_from_wire(model).original
         if Schema.lay_out(schema.specs, wire.settings_from_wire(own).is_mutable).columns != schema.columns:
             raise SchemaError(
                 f"The table {quoted(model.table)} had small fields made mutable, or immutable, after its "
@@ -135,10 +150,15 @@ def _check_layout(model: pb.TableInfo, own: pb.TableInfo, shard: Shard) -> None:
 
 
 def reference(infos: Infos) -> pb.TableInfo:
-    """The description that stands for all. Blocks of one shard must decode with the fields of any other."""
+    """The description that stands for all. Blocks of one shard must decode with the fields of any other.
+
+    It has every added field, though some shards may still lack the latest.
+    """
     known = [(shard, info) for shard, info in infos.items() if info.fields]
+    known.sort(key=lambda entry: -len(entry[1].added_fields))
     for shard, info in known[1:]:
-        if info.fields != known[0][1].fields:
+        added = list(info.added_fields)
+        if info.fields != known[0][1].fields or added != list(known[0][1].added_fields)[: len(added)]:
             raise SchemaError(
                 f"The table {quoted(info.table)} has other fields, or lays them out otherwise, on "
                 f"{shard.name} than on {known[0][0].name}. These servers cannot be shards of one table."

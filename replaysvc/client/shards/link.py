@@ -5,8 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from replaysvc.client.description import Description
 from replaysvc.client.link import Link
-from replaysvc.client.shards.group import Group
+from replaysvc.client.shards import checkpoints, merging, together
+from replaysvc.client.shards.group import Group, reference
 from replaysvc.client.shards.shard import Shard
 from replaysvc.client.shards.transport import ShardedTransport
 from replaysvc.client.transport.base import Call, Reply, Transport
@@ -16,6 +18,7 @@ from replaysvc.core import step_ids
 from replaysvc.core.errors import Unavailable
 from replaysvc.core.interrupts import check_interrupt, shield
 from replaysvc.core.schema import Array
+from replaysvc.protocol import wire
 from replaysvc.v1 import replay_pb2 as pb
 
 _GLANCE_SECONDS = 0.25
@@ -66,6 +69,18 @@ class ShardedLink(Link):
     """Each shard has its own updater, so one that is down holds no other up."""
 
     transport: ShardedTransport
+
+    def _describes(self, description: Description, table_id: int) -> bool:
+        return description.id == table_id or table_id in merging.whole_table_ids(description.info)
+
+    @shield
+    def require(self, feature: str) -> Description:
+        return Description(reference(together.describe(self.transport.group, self.name, feature)))
+
+    @shield
+    def check_checkpoint(self, name: str) -> None:
+        self.require(wire.CHECKPOINTS)
+        checkpoints.check(self.transport.group, self.name, name)
 
     def _server_of(self, table_id: int) -> Transport:
         return _Holder(self.transport.group, self.name, table_id)

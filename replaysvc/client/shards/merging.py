@@ -27,7 +27,15 @@ def stream_number(stream: int) -> int:
 
 def whole_table_id(info: pb.TableInfo) -> int:
     """A client keeps a table's fields by its id. The whole table has none, so its fields serve as one."""
-    return zlib.crc32(b"".join(field.SerializeToString() for field in info.fields))
+    return whole_table_ids(info)[-1]
+
+
+def whole_table_ids(info: pb.TableInfo) -> list[int]:
+    """The id that the table had at first, and after each field that was added."""
+    ids = [zlib.crc32(b"".join(field.SerializeToString() for field in info.fields))]
+    for field in info.added_fields:
+        ids.append(zlib.crc32(field.SerializeToString(), ids[-1]))
+    return ids
 
 
 def merge_stats(of_shards: Sequence[dict[str, Any]]) -> dict[str, Any]:
@@ -36,6 +44,8 @@ def merge_stats(of_shards: Sequence[dict[str, Any]]) -> dict[str, Any]:
         values = [one[key] for one in of_shards if key in one]
         if key == "capacity":  # each shard reports that of the whole table
             merged[key] = max(values)
+        elif key == "checkpoints":  # one counts only if every shard has it
+            merged[key] = min(values)
         elif key == "long_term_ages":
             ages = list(filter(None, values))
             merged[key] = {

@@ -6,10 +6,11 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from replaysvc.client.shards import merging
+from replaysvc.client.shards import added_fields, checkpoints, merging, together
 from replaysvc.client.shards.calls import GroupCall, parse_settings
 from replaysvc.client.shards.drawing import DrawCall
-from replaysvc.client.shards.group import Group, Infos, queue_refusal, reference
+from replaysvc.client.shards.group import Group, Infos, missing_fields, queue_refusal, reference
+from replaysvc.client.shards.shard import Shard
 from replaysvc.client.shards.writing import WriteCall
 from replaysvc.client.transport.base import Call, Reply, Transport, Unsupported
 from replaysvc.client.transport.remote import RemoteTransport
@@ -17,6 +18,7 @@ from replaysvc.core.errors import InvalidRequest, TableNotFound, Unavailable, qu
 from replaysvc.core.process import PerProcess
 from replaysvc.core.retry import Deadline, retry
 from replaysvc.core.settings import selector_from_plain
+from replaysvc.protocol import wire
 from replaysvc.v1 import replay_pb2 as pb
 
 _RACES = 20
@@ -26,16 +28,18 @@ class _ReadCall(GroupCall):
     def receive(self) -> Reply:
         request, _ = self._requests.popleft()
         number = merging.stream_number(request.stream)
-        for shard, info in self._group.describe(request.table).items():
+        infos = self._group.describe(request.table)
+        for shard, info in infos.items():
             if merging.stream_id(info.table_id, number) == request.stream:
                 own = pb.ReadRequest()
                 own.CopyFrom(request)
-                own.stream = number
+                own.stream, whole = number, reference(infos)
+                added_fields.narrow(own, info, whole)
                 reply, payload = self._call(shard, "Read").exchange(own)
                 if reply.rows.table_id != info.table_id:
                     raise TableNotFound(f"The table {quoted(request.table)} was deleted during the call.")
-                reply.rows.table_id = merging.whole_table_id(info)
-                return reply, payload
+                reply.rows.table_id = merging.whole_table_id(whole)
+                return added_fields.conform((reply, payload), request, whole)
         if down := [shard.name for shard in self._group.shards if shard.down]:
             raise Unavailable(f"Stream {request.stream} is on no shard that is up, and {down[0]} is down.")
         raise InvalidRequest(
@@ -70,10 +74,8 @@ class ShardedTransport(Transport):
             whole.CopyFrom(reference(describing(group, request)))
             whole.table_id = merging.whole_table_id(whole)
             return whole
-        if method == "ListStreams":
-            return _list_streams(group, request)
-        if method == "DeleteTable":
-            return _delete(group, request.table)
+        if coordinated := _COORDINATED.get(method):
+            return coordinated(group, request)
         replies = group.ask(method, request, timeout=timeout).values()
         if method == "ListTables":
             return pb.TableNames(names=sorted({name for reply in replies for name in reply.names}))
@@ -147,6 +149,25 @@ def _declare_fields(group: Group, request: pb.DeclareFieldsRequest) -> Infos:
     return group.spread(infos)
 
 
+def _add_field(group: Group, request: pb.AddFieldRequest) -> Infos:
+    infos = together.describe(group, request.table, wire.ADDED_FIELDS)
+    trial = pb.AddFieldRequest(table=request.table, field=request.field, dry_run=True)
+    together.look(group, "AddField", trial, [shard for shard, info in infos.items() if info.fields])
+    together.look(group, "CheckWritable", pb.TableRequest(table=request.table))
+    infos = together.complete(group, infos)
+
+    def add(shard: Shard, requests: list[pb.AddFieldRequest]) -> None:
+        for one in requests:
+            infos.update(together.change(group, "AddField", {shard: one}))
+
+    # Two clients may add fields at once, so the first shard decides their order and the others follow it.
+    first, *others = group.shards
+    add(first, [*missing_fields(reference(infos), infos[first]), request])
+    for shard in others:
+        add(shard, missing_fields(infos[first], infos[shard]) or [request])
+    return infos
+
+
 def _list_streams(group: Group, request: pb.TableRequest) -> pb.Streams:
     infos, merged = group.describe(request.table), pb.Streams()
     for shard, reply in group.ask("ListStreams", request, infos).items():
@@ -161,4 +182,14 @@ _DESCRIBING: dict[str, Callable[[Group, Any], Infos]] = {
     "ConfigureTable": _configure,
     "DeclareFields": _declare_fields,
     "DescribeTable": lambda group, request: group.describe(request.table),
+    "AddField": _add_field,
+    "RestoreCheckpoint": checkpoints.restore,
+    "Fork": checkpoints.fork,
+}
+_COORDINATED: dict[str, Callable[[Group, Any], Any]] = {
+    "ListStreams": _list_streams,
+    "DeleteTable": lambda group, request: _delete(group, request.table),
+    "Checkpoint": checkpoints.make,
+    "ListCheckpoints": checkpoints.names,
+    "DeleteCheckpoint": checkpoints.delete,
 }

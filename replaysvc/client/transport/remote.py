@@ -39,7 +39,9 @@ _CHANNEL_OPTIONS = (
     ("grpc.dns_min_time_between_resolutions_ms", 1000),
     *wire.KEEPALIVE_OPTIONS,
 )
-_SLOW_METHODS = ("ConfigureTable", "DeleteTable")  # they may touch every file, so they get no deadline
+# They may touch every file, so they get no deadline.
+_SLOW_METHODS = {"ConfigureTable", "DeleteTable", "AddField", "Fork"}
+_SLOW_METHODS |= {"Checkpoint", "RestoreCheckpoint", "DeleteCheckpoint"}
 _RETRIED = (
     grpc.StatusCode.UNAVAILABLE,
     grpc.StatusCode.DEADLINE_EXCEEDED,
