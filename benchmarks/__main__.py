@@ -24,6 +24,12 @@ def parse() -> argparse.Namespace:
     add("--only", metavar="NAME,...", default=",".join(GROUPS), help=f"any of: {', '.join(GROUPS)}")
     add("--rounds", type=int, default=5, help="interleaved rounds (default: %(default)s)")
     add("--seconds", type=float, default=1.5, help="for each side in each round (default: %(default)s)")
+    add(
+        "--steps",
+        type=float,
+        default=Bench.steps,
+        help="for billion and prioritized (default: %(default).0f)",
+    )
     add("--dreamerv3", type=Path, metavar="PATH", help="a checkout of DreamerV3, to measure its replay")
     add("--json", type=Path, metavar="FILE", help="save every round's figures")
     add("--chart", type=Path, metavar="IMAGE", help="draw the ratios in --json as a .png or .svg")
@@ -34,6 +40,8 @@ def parse() -> argparse.Namespace:
         parser.error(f"no group named {', '.join(unknown)}; choose from {', '.join(GROUPS)}")
     if args.rounds < 1 or args.seconds <= 0:
         parser.error("--rounds and --seconds must be positive")
+    if not 2e6 <= args.steps <= 1e12:
+        parser.error("--steps must be from 2e6 to 1e12")
     if args.dreamerv3 and not (args.dreamerv3 / "embodied/core/replay.py").exists():
         parser.error(f"{args.dreamerv3} is not a checkout of DreamerV3")
     if (args.chart or args.no_run) and not args.json:
@@ -53,9 +61,8 @@ def measure(args: argparse.Namespace) -> tuple[list[Figure], list[str]]:
         for name in args.only:
             cache.log(f"{name}:")
             start = time.monotonic()
-            bench = Bench(
-                args.rounds, args.seconds, args.dreamerv3 and args.dreamerv3.resolve(), Path(shared)
-            )
+            dreamerv3 = args.dreamerv3 and args.dreamerv3.resolve()
+            bench = Bench(args.rounds, args.seconds, dreamerv3, Path(shared), int(args.steps))
             try:
                 with bench.stack:
                     for figure in GROUPS[name](bench):

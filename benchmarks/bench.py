@@ -3,14 +3,17 @@
 import socket
 import sys
 import tempfile
-from collections.abc import Callable
-from contextlib import ExitStack, closing
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 from benchmarks import cache
 from benchmarks.worker import Worker
+
+TURNS = 10
 
 
 def free_port() -> int:
@@ -26,8 +29,16 @@ class Bench:
     dreamerv3: Path | None
     # Lasts for the whole run, for stores that groups share.
     shared: Path
+    # For the groups whose size is an option.
+    steps: int = 20_000_000
     # Unwound when the group ends.
     stack: ExitStack = field(default_factory=ExitStack)
+
+    @contextmanager
+    def scope(self) -> Iterator["Bench"]:
+        """A bench whose folders and processes go when the block ends."""
+        with ExitStack() as stack:
+            yield replace(self, stack=stack)
 
     def folder(self) -> Path:
         return Path(self.stack.enter_context(tempfile.TemporaryDirectory(dir=self.shared)))
@@ -45,3 +56,11 @@ class Bench:
                 index = (turn + offset) % len(sides)
                 results[index].append(sides[index]())
         return results
+
+    def in_turns(self, *sides: Callable[[], float]) -> list[list[float]]:
+        """As `interleave`, with the median of many short turns for each round.
+
+        It is for sides that differ by less than a machine's speed drifts.
+        """
+        turns = replace(self, rounds=self.rounds * TURNS).interleave(*sides)
+        return [[median(own[at : at + TURNS]) for at in range(0, len(own), TURNS)] for own in turns]

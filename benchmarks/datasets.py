@@ -11,6 +11,7 @@ from benchmarks.cache import recording
 
 Columns = dict[str, np.ndarray]
 
+TABLE = "steps"
 BATCH, LENGTH = 16, 65
 TRANSITIONS = 256
 CHUNK = 1024
@@ -20,11 +21,13 @@ TITLES = {"atari": "Atari", "crafter": "Crafter", "states": "states"}
 
 @cache
 def load(name: str) -> Columns:
-    """A whole number of chunks of `obs`, `action`, `reward` and three flags."""
+    """A whole number of chunks of `obs`, `action`, `reward` and three flags, or for "counter" of `value`."""
     if name == "states":
         return _vectors(64)
     if name == "tiny":
         return _vectors(4)
+    if name == "counter":
+        return {"value": np.arange(8 * CHUNK, dtype=np.int64)}
     if name == "latents":
         return load("atari") | latents(len(load("atari")["obs"]), seed=0)
     with np.load(recording(name)) as file:

@@ -9,12 +9,25 @@ from contextlib import suppress
 from pathlib import Path
 
 from benchmarks.bench import Bench, free_port
+from benchmarks.cache import ROOT
+from benchmarks.datasets import TABLE
 from benchmarks.worker import Worker
+
+_ACTORS_A_PROCESS = 64
 
 
 class Service:
-    def __init__(self, bench: Bench, folder: Path | None = None, cache_size: str = "256MiB") -> None:
-        self._bench, self._cache_size = bench, cache_size
+    def __init__(
+        self,
+        bench: Bench,
+        folder: Path | None = None,
+        cache_size: str = "256MiB",
+        *,
+        side: str = "replaysvc.Client",
+        code: Path = ROOT,
+    ) -> None:
+        """`side` is its client's class, and `code` the folder with the release that the server runs."""
+        self._bench, self._cache_size, self._side, self._code = bench, cache_size, side, code
         self.folder = folder or bench.folder()
         self._log = bench.folder() / "server.log"
         self._port = free_port()
@@ -45,13 +58,34 @@ class Service:
         return self._process.pid
 
     def new_client(self) -> Worker:
-        return self._bench.worker(None, "replaysvc.Client", self.address, self.pid)
+        return self._bench.worker(None, self._side, self.address, self.pid)
+
+    def start_actors(self, count: int, data: str, rate: float) -> list[Worker]:
+        """Processes with `count` actors in all, which each add `rate` steps a second until `stop`."""
+        processes = [
+            self._bench.worker(
+                None,
+                "actors.Actors",
+                self.address,
+                TABLE,
+                self._code,
+                first,
+                min(_ACTORS_A_PROCESS, count - first),
+            )
+            for first in range(0, count, _ACTORS_A_PROCESS)
+        ]
+        for process in processes:
+            process.call("start", data, rate)
+        return processes
+
+    def inserted(self) -> int:
+        return self.client.call("stats")["inserted"]
 
     def _start(self) -> None:
         flags = ["--data", str(self.folder), "--listen", self.address, "--cache-size", self._cache_size]
         with self._log.open("w") as log:
             self._process = subprocess.Popen(
-                [sys.executable, "-m", "replaysvc", "serve", *flags], stdout=log, stderr=log
+                [sys.executable, "-m", "replaysvc", "serve", *flags], stdout=log, stderr=log, cwd=self._code
             )
         deadline = time.monotonic() + 120
         while self._process.poll() is None and time.monotonic() < deadline:

@@ -14,9 +14,8 @@ import numpy as np
 import replaysvc
 from benchmarks import cache, datasets, linux
 from benchmarks.bench import Bench
-from benchmarks.datasets import BATCH, LENGTH
+from benchmarks.datasets import BATCH, LENGTH, TABLE
 from benchmarks.service import Service
-from benchmarks.sides.replaysvc import TABLE
 
 SHARD_COUNTS = (1, 2, 4)
 SELECTORS = {"uniform": replaysvc.Uniform(), "prioritized": replaysvc.Prioritized()}

@@ -4,7 +4,16 @@ from collections.abc import Callable, Iterator
 
 from benchmarks.bench import Bench
 from benchmarks.figures import Figure
-from benchmarks.groups import footprint, full_size, growth, sampling, writing
+from benchmarks.groups import (
+    checkpoints,
+    environments,
+    footprint,
+    full_size,
+    growth,
+    large,
+    sampling,
+    writing,
+)
 
 GROUPS: dict[str, Callable[[Bench], Iterator[Figure]]] = {
     "add": writing.add,
@@ -20,4 +29,11 @@ GROUPS: dict[str, Callable[[Bench], Iterator[Figure]]] = {
     "restart": full_size.restart,
     "cold": full_size.cold,
     "scale": growth.scale,
+    "vector": environments.vector,
+    "actors": environments.actors,
+    "billion": large.billion,
+    "prioritized": large.prioritized,
+    "streams": large.streams,
+    "idle": large.idle,
+    "checkpoints": checkpoints.checkpoints,
 }

@@ -1,17 +1,13 @@
 """Ten million steps beside one million. Steps are four floats wide, so that decoding hides nothing."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 from functools import partial
-from statistics import median
 
-from benchmarks.bench import Bench
+from benchmarks.bench import TURNS, Bench
 from benchmarks.figures import Figure
 from benchmarks.service import Service
 
 SIZES = (10_000_000, 1_000_000)
-# A machine's speed drifts by more than the sizes differ, so they take many short turns in each round.
-TURNS = 10
 
 
 def scale(bench: Bench) -> Iterator[Figure]:
@@ -27,11 +23,7 @@ def _compare(bench: Bench, layout: str, stream_length: int) -> Iterator[Figure]:
     clients = [service.client for service in services]
 
     def in_turns(*call: object) -> list[list[float]]:
-        """Each size's figure for every round: the median of its turns."""
-        turns = replace(bench, rounds=bench.rounds * TURNS).interleave(
-            *(partial(c.call, *call) for c in clients)
-        )
-        return [[median(own[at : at + TURNS]) for at in range(0, len(own), TURNS)] for own in turns]
+        return bench.in_turns(*(partial(client.call, *call) for client in clients))
 
     def select(selector: str) -> None:
         for client in clients:

@@ -11,9 +11,8 @@ import numpy as np
 
 import replaysvc
 from benchmarks import datasets, timing
-from benchmarks.datasets import BATCH, CHUNK, LATENTS, LENGTH, TRANSITIONS
+from benchmarks.datasets import BATCH, CHUNK, LATENTS, LENGTH, TABLE, TRANSITIONS
 
-TABLE = "steps"
 # A benchmark that waits this long for data has failed.
 TIMEOUT = 60.0
 
@@ -43,6 +42,14 @@ class Client:
 
     def create(self, capacity: int, mutable: list[str]) -> None:
         self._store.create_table(TABLE, capacity, mutable=mutable)
+
+    def stats(self) -> dict[str, Any]:
+        return self._table.stats()
+
+    def seconds_for(self, method: str, *args: object) -> float:
+        call, start = getattr(self._table, method), time.perf_counter()
+        call(*args)
+        return time.perf_counter() - start
 
     def select(self, selector: str) -> None:
         self._table.configure(selector=_selector(selector))
