@@ -4,12 +4,15 @@ import pickle
 import shutil
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
 
 import replaysvc
+from replaysvc.transfer import export_data, import_data
 from tests.support.server import ServerProcess, clean_environment
+from tests.support.steps import write_steps
 
 ROOT = Path(__file__).resolve().parents[1]
 RELEASE = "5f3fd23"
@@ -83,3 +86,63 @@ def test_what_the_release_pickled_loads_and_works(released, tmp_path):
         assert tls == replaysvc.TLS(ca="ca.pem") and isinstance(error, replaysvc.NotEnoughData)
         for one in (table, sharded):
             one._link.transport.close()
+
+
+def test_a_released_server_says_to_upgrade_it(released, server, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with ServerProcess(tmp_path / "old", env={"PYTHONPATH": str(released)}) as old:
+        refused = partial(pytest.raises, replaysvc.ReplayError, match=f"{old.address}.*Upgrade it")
+        for addresses in ([old.address], [old.address, server.address]):
+            with replaysvc.connect(addresses, timeout=60) as store:
+                table = store.create_table("t", 100)
+                write_steps(table, 0, 5)
+                for call in (table.checkpoint, table.restore, table.delete_checkpoint, table.fork):
+                    with refused():
+                        call("a")
+                for call in (table.checkpoints, partial(table.add_field, "cost", "float32")):
+                    with refused():
+                        call()
+                assert store.tables() == ["t"] and "cost" not in table.fields
+                store.delete_table("t")
+
+        with replaysvc.connect(server.address) as new, replaysvc.connect(old.address) as store:
+            write_steps(table := new.create_table("t", 100), 0, 5)
+            table.add_field("cost", "float32")
+            export_data(table, tmp_path / "backup")
+            for capacity in (None, 50):
+                with refused():
+                    import_data(tmp_path / "backup", store, "t", capacity=capacity)
+            with replaysvc.connect([old.address, server.address]) as both, refused():
+                both.create_table("t", 100)
+            assert store.tables() == []
+
+
+USES_A_GROWN_TABLE = """
+import sys, replaysvc
+from replaysvc.transfer import export_data
+from steps import check_streams, check_windows, make_steps, write_steps
+table = replaysvc.connect(sys.argv[1]).table("t")
+write_steps(table, 1, 50)
+batch = table.sample(8, 16)
+assert check_windows(batch) and check_windows(next(table.batches(8, 16)))
+assert list(batch) == list(table.fields) == list(make_steps(0, 0, 1))
+assert check_streams(table) == [(0, 0, 50), (1, 0, 50)]
+try:
+    export_data(table, sys.argv[2])
+except replaysvc.ReplayError as error:
+    print(error)
+"""
+
+
+def test_the_released_client_does_not_see_an_added_field(released, server, tmp_path):
+    with replaysvc.connect(server.address) as store:
+        write_steps(table := store.create_table("t", 100), 0, 50)
+        table.add_field("cost", "float32", default=2)
+        command = [sys.executable, "-c", USES_A_GROWN_TABLE, server.address, tmp_path / "backup"]
+        environment = clean_environment(PYTHONPATH=str(ROOT / "tests/support"))
+        result = subprocess.run(
+            command, cwd=released, env=environment, capture_output=True, text=True, timeout=120
+        )
+        assert result.returncode == 0, result.stderr
+        assert "upgrade" in result.stdout.lower(), "its backup would lose the field"
+        assert (table.sample(64, 16)["cost"] == 2).all()

@@ -9,30 +9,11 @@ import numpy as np
 import pytest
 
 import replaysvc
-from tests.support.server import ServerProcess
 from tests.support.statistics import assert_frequencies
 from tests.support.steps import check_streams, check_windows, make_step, make_steps, write_steps
 from tests.support.waiting import in_background, wait_until
 
 LENGTHS = {0: 60, 1: 12, 2: 25, 3: 9}  # by worker; 0 and 3 share a shard
-
-
-@pytest.fixture(scope="module")
-def servers(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("shards")
-    with ServerProcess(folder / "a") as a, ServerProcess(folder / "b") as b, ServerProcess(folder / "c") as c:
-        yield sorted([a, b, c], key=lambda server: server.address)
-
-
-@pytest.fixture
-def shards(servers):
-    addresses = [server.address for server in servers]
-    with replaysvc.connect(addresses, timeout=60) as store:
-        yield store
-    for address in addresses:
-        with replaysvc.connect(address, timeout=60) as store:
-            for name in store.tables():
-                store.delete_table(name)
 
 
 def uneven_table(store, **settings):
