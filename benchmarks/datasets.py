@@ -82,7 +82,7 @@ def slabs(name: str, count: int) -> Iterator[Columns]:
     """`count` steps, a chunk at a time."""
     columns = load(name)
     for done in range(0, count, CHUNK):
-        start = done % len(columns["obs"])
+        start = done % len(next(iter(columns.values())))
         yield {key: column[start : start + min(CHUNK, count - done)] for key, column in columns.items()}
 
 

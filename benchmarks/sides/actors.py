@@ -22,7 +22,8 @@ class Actors:
 
     def start(self, data: str, rate: float) -> None:
         """Each adds `rate` steps a second, in turn and evenly spaced."""
-        self._stopping.clear()
+        for writer in self._writers:  # A first step is slow, and catching up would raise the rate.
+            writer.add(next(datasets.steps(data)))
         self._acting = self._pool.submit(self._act, data, rate)
 
     def _act(self, data: str, rate: float) -> None:
