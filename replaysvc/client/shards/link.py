@@ -11,6 +11,7 @@ from replaysvc.client.shards import checkpoints, merging, together
 from replaysvc.client.shards.group import Group, reference
 from replaysvc.client.shards.shard import Shard
 from replaysvc.client.shards.transport import ShardedTransport
+from replaysvc.client.shards.writing import ShardedRoute
 from replaysvc.client.transport.base import Call, Reply, Transport
 from replaysvc.client.write.update import Update
 from replaysvc.codec import Bytes
@@ -69,6 +70,7 @@ class ShardedLink(Link):
     """Each shard has its own updater, so one that is down holds no other up."""
 
     transport: ShardedTransport
+    route_type = ShardedRoute
 
     def _describes(self, description: Description, table_id: int) -> bool:
         return description.id == table_id or table_id in merging.whole_table_ids(description.info)
