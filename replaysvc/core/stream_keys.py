@@ -5,6 +5,7 @@ So an import that is run again still learns how far it got, and brings no old st
 """
 
 import hashlib
+import os
 
 import numpy as np
 
@@ -23,6 +24,11 @@ def tags_of(keys: Array) -> Array:
     """As `tag_of`, for a uint8 array with a row for each key."""
     tags: Array = keys[:, :4].copy().view(">u4")[:, 0].astype(np.int64) >> 8
     return tags
+
+
+def with_tag(tag: int) -> bytes:
+    """A key that no writer has, for a stream whose own was lost."""
+    return tag.to_bytes(TAG_SIZE, "big") + os.urandom(SIZE - TAG_SIZE)
 
 
 def for_import(key: bytes) -> bytes:

@@ -151,6 +151,8 @@ class EngineTable:
 
     def close(self) -> None:
         """Make everything durable and let go of the files. If the disk fails, the log still has it all."""
+        if self.maintainer.committer.stopped:  # it was abandoned, and its folder is no longer its own
+            return
         self.state.end()
         self.patching.stop()
         try:

@@ -8,6 +8,7 @@ import threading
 import time
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 
 from readerwriterlock.rwlock import RWLockFair
 
@@ -33,7 +34,7 @@ from replaysvc.engine.table.state import logger
 from replaysvc.storage import small_file
 from replaysvc.storage.directory import TEMPORARY, Directory, remove_tree
 from replaysvc.storage.edit import Edit
-from replaysvc.storage.filesystem import FileSystem, storage_error
+from replaysvc.storage.filesystem import NO_LINKS, FileSystem, storage_error
 from replaysvc.storage.found import Found
 from replaysvc.storage.lock import DirectoryLock, require_locks
 from replaysvc.storage.meta import TableMeta
@@ -314,26 +315,31 @@ class Engine:
     ) -> EngineTable:
         """Return the new table, or in a dry run the source."""
         limits.check_name("table name", name)
+
+        def check_unused(other: EngineTable) -> None:
+            untouched = table.state.meta.id, other.state.contents.index.next_arrival
+            if not replace_unused or other.state.meta.origin != untouched:
+                raise SettingsError(
+                    f"The table {quoted(name)} exists. Fork under another name, or delete it."
+                )
+
         with self._lock:
             table, existing = self.table(source), self._tables.get(name)
             if checkpoint is not None:
                 table.checkpoints.find(checkpoint)
             if existing is None:
                 self._check_table_limit()
-            elif not replace_unused or existing.state.meta.origin != (
-                table.state.meta.id,
-                existing.state.contents.index.next_arrival,
-            ):
-                raise SettingsError(
-                    f"The table {quoted(name)} exists, so no fork can have that name. Delete it first."
-                )
+            else:
+                check_unused(existing)
             if dry_run:
                 return table
             draft = self.make_draft()
             try:
                 described = self._link_files(table, checkpoint, draft, name)
                 if existing:
-                    self.delete_table(name)
+                    reason = Unavailable(f"The {existing.state.label} is being forked anew.")
+                    self._retire(existing, reason, partial(check_unused, existing))
+                    self._remove(existing)
                 forked = self._start_draft(draft, described)
             except Exception:
                 self._remove_draft(draft.path)
@@ -347,8 +353,17 @@ class Engine:
         source = table.state.directory
         with table.checkpoints.snapshot(checkpoint, self.update_gate.gen_wlock()) as snapshot:
             for file in [*snapshot.files(), *{small_file.IMPORTS}.intersection(source.names())]:
-                with contextlib.suppress(FileNotFoundError):  # the fork's start reports it as damage
+                try:
                     source.link(file, draft)
+                except FileNotFoundError:
+                    continue  # the fork's start reports it as damage
+                except OSError as error:
+                    if error.errno not in NO_LINKS:
+                        raise
+                    raise StorageError(
+                        f"A fork needs hard links, which the file system of {self.path} refuses "
+                        f"({error.strerror}). Export the table and import it in place of that."
+                    ) from None
         described = table.checkpoints.forked(snapshot, name)
         write_folder(draft, described, snapshot)
         return described

@@ -69,6 +69,7 @@ class Pages:
         self.arrivals: Array | None = None  # -1 where there is no step
         self._unsaved: Array = np.zeros(1, np.uint64)  # a bit for each priority that no file holds
         self.unsaved_count = 0  # at least those bits
+        self._oldest_file: Array = np.zeros(1, np.int32)  # of the priority files that it needs, or 0
         self.extent_pages: Array = np.zeros((1, PAGE), np.int32)
         # Sorted, with a last entry that ends every search.
         self._extent_keys: Array = np.array([np.iinfo(np.int64).max])
@@ -102,10 +103,9 @@ class Pages:
         numbers, starts = first_steps(self.keys[places >> PAGE_BITS])
         return numbers, starts | places & PAGE - 1
 
-    def in_order(self, from_key: int = 0, extents: int | None = None) -> Array:
-        """The pages of so many extents, by stream and position, from the extent of a page's key on."""
-        first = int(self._extent_keys.searchsorted(from_key >> PAGE_BITS))
-        pages = self.extent_pages[self.extent_order[first:][:extents]].reshape(-1)
+    def in_order(self) -> Array:
+        """Every page, by stream and position."""
+        pages = self.extent_pages[self.extent_order].reshape(-1)
         return pages[pages > 0]
 
     # Changing
@@ -132,7 +132,7 @@ class Pages:
             enlarge(self.extent_pages, self._extents.used)
         pages = self._pages.take(len(new))
         if (used := self._pages.used) > len(self.keys):
-            for array in (self.keys, self._unsaved, self.priorities, self.arrivals):
+            for array in (self.keys, self._unsaved, self._oldest_file, self.priorities, self.arrivals):
                 if array is not None:
                     enlarge(array, used + used // 128 + 16)
         self.keys[pages] = new
@@ -145,7 +145,7 @@ class Pages:
         self._changed(keys)
         extents, pages = self.extents(keys), self.pages(keys)
         self.extent_pages[extents, keys & PAGE - 1] = 0
-        self._unsaved[pages] = 0
+        self._unsaved[pages] = self._oldest_file[pages] = 0
         self._pages.free += pages[pages > 0].tolist()
         extents = np.unique(extents[extents > 0])
         if len(empty := extents[~self.extent_pages[extents].any(axis=1)]):
@@ -191,5 +191,14 @@ class Pages:
         numbers, positions = self.locate(places)
         return *joined(numbers, positions, positions + 1), self.priorities.take(places)
 
-    def mark_saved(self, pages: Array) -> None:
-        self._unsaved[pages] = 0
+    def mark_saved(self, file: int) -> Array:
+        """Note that a file holds all that was unsaved, or with 0 that none needs to. Return those pages."""
+        pages = self.unsaved_pages()
+        restated = (self._unsaved[pages] == _WHOLE_PAGE) | (self._oldest_file[pages] == 0)
+        self._oldest_file[pages[restated]] = file
+        self._unsaved[pages], self.unsaved_count = 0, 0
+        return pages
+
+    def needing(self, file: int) -> Array:
+        """The pages for which this is the oldest file that holds some priority still in force."""
+        return np.flatnonzero(self._oldest_file == file)

@@ -8,7 +8,7 @@ from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 
 from replaysvc.codec import Bytes
-from replaysvc.storage.filesystem import File, FileSystem
+from replaysvc.storage.filesystem import NO_LINKS, File, FileSystem
 from replaysvc.storage.format import Damage
 
 DAMAGED = "damaged"
@@ -150,12 +150,21 @@ class Directory:
             target = f"{name}.{copies}"
         with contextlib.suppress(FileNotFoundError):
             if keep_original:
-                file = self.open_once(name)
-                self.write_whole(f"{DAMAGED}/{target}", [file.read(0, file.size())])
+                self._keep(name, f"{DAMAGED}/{target}")
             else:
                 self.rename(name, f"{DAMAGED}/{target}")
         self.fs.sync_directory(folder)
         self.sync()
+
+    def _keep(self, name: str, target: str) -> None:
+        """A link needs no room, and no byte of the damaged file to be readable."""
+        try:
+            self.fs.link(f"{self.path}/{name}", f"{self.path}/{target}")
+        except OSError as error:
+            if error.errno not in NO_LINKS:
+                raise
+            file = self.open_once(name)
+            self.write_whole(target, [file.read(0, file.size())])
 
     def close(self) -> None:
         self._open_files.forget(self.path)

@@ -111,7 +111,7 @@ def _facts(facts: dict[str, Any]) -> dict[str, Any]:
     for name in (*facts.get("priority_files", ()), *dict(facts.get("checkpoints", ())).values()):
         names.checked(name)
     require(0 <= facts.get("era", 0) < 1 << 32 and isinstance(facts.get("era", 0), int), "the era")
-    require(all(isinstance(number, int) for number in facts.get("sweep", ())), "the sweep")
+    require(all(isinstance(facts.get(key, 0), int) for key in ("next_file", "written")), "a file's number")
     require(isinstance(facts.get("meta", ""), str), "meta")
     check_counters(facts.get("counters", {}))
     return facts

@@ -15,6 +15,7 @@ with contextlib.suppress(ImportError):  # Windows imports this module for transf
     import resource
 
 _VECTOR_LIMIT = 512
+NO_LINKS = (errno.EPERM, errno.ENOTSUP, errno.ENOSYS)  # how a file system without hard links refuses one
 
 
 class File:

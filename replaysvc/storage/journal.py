@@ -20,7 +20,7 @@ from replaysvc.storage.edit import check_counters
 from replaysvc.storage.format import Damage
 from replaysvc.storage.meta import TableMeta
 from replaysvc.storage.records import Entry
-from replaysvc.storage.stream_rows import STREAM, StreamRows
+from replaysvc.storage.stream_rows import MAX_NUMBER, STREAM, StreamRows
 
 _META, _COUNTERS, _STREAMS, _STEPS, _PRIORITIES = (bytes([kind]) for kind in b"MCSAP")
 ERA = struct.Struct("<I")  # leads each label in the log
@@ -31,6 +31,7 @@ _STEPS_LABEL = struct.Struct("<Ifd")
 class NewSteps(NamedTuple):
     blocks: Blocks
     marks: Array
+    tags: Array  # of each block's stream, so that its steps keep their ids if its own record is lost
     priority: float = math.nan  # NaN if other records give it
     credit: float = 0.0
 
@@ -61,7 +62,13 @@ def steps_entry(new: NewSteps, sizes: Array) -> Entry:
     blocks = new.blocks
     gaps = blocks.arrivals.astype("<i8")
     gaps[1:] -= blocks.arrivals[:-1]
-    listed = [blocks.streams.astype("<u4"), blocks.starts.astype("<i8"), sizes.astype("<u4"), gaps, new.marks]
+    listed = [
+        (new.tags << 32 | blocks.streams).astype("<i8"),
+        blocks.starts.astype("<i8"),
+        sizes.astype("<u4"),
+        gaps,
+        new.marks,
+    ]
     packed = arrays.pack(None, listed)
     label = _STEPS + _STEPS_LABEL.pack(len(packed), new.priority, new.credit)
     return Entry(label, [packed, b"".join(blocks.parts.reshape(-1).tolist())])
@@ -70,7 +77,7 @@ def steps_entry(new: NewSteps, sizes: Array) -> Entry:
 def _parse_steps(label: bytes, payload: bytes) -> NewSteps:
     size, priority, credit = _STEPS_LABEL.unpack(label)
     _, (streams, starts, sizes, gaps, marks) = arrays.unpack(
-        payload[:size], ["<u4", "<i8", "<u4", "<i8", MARK]
+        payload[:size], ["<i8", "<i8", "<u4", "<i8", MARK]
     )
     require(len(streams) == len(starts) > 0 and len(sizes) and sizes.sum() == len(payload) - size, "a size")
     parts = many.split(payload[size:], sizes.astype(np.int64))
@@ -81,12 +88,9 @@ def _parse_steps(label: bytes, payload: bytes) -> NewSteps:
     require((arrivals >= 0) & (arrivals < 1 << 62) & math.isfinite(credit), "an arrival")
     require((marks["mark"] >= 0) & (marks["mark"] < 2 * limits.STREAM_STEPS), "a mark")
     table = as_objects(parts).reshape(len(streams), -1)
-    return NewSteps(
-        Blocks(streams.astype(np.int64), starts, starts + rows[:, 0], table, arrivals),
-        marks,
-        priority,
-        credit,
-    )
+    blocks = Blocks(streams & 0xFFFFFFFF, starts, starts + rows[:, 0], table, arrivals)
+    require((blocks.streams <= MAX_NUMBER) & (streams >> 56 == 0), "a stream")
+    return NewSteps(blocks, marks, streams >> 32, priority, credit)
 
 
 def priorities_entry(update: Priorities) -> Entry:

@@ -135,7 +135,10 @@ class Patch:
         for offset in self._doubtful[::_COPY_BYTES]:
             file.write(offset, [file.read(offset, min(_COPY_BYTES, self._doubtful.stop - offset))])
         self._doubtful = range(0)
+        if self._torn:  # so that its size on disk is that of its records, which a checkpoint relies on
+            file.truncate(self.size)
         self._fsync(file)
+        self._torn = False
         records.mark_committed(file, self.size)
 
     def check(self) -> None:

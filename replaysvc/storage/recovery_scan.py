@@ -36,14 +36,16 @@ def scan_table(directory: Directory) -> Found:
         if "meta" in stored.facts:
             copy = TableMeta.from_bytes(stored.facts["meta"].encode(), names.MANIFESTS[0])
     found.read_small_files(found.log.meta, copy)
-    _take_back_segments(found)
-    _check_sizes(found)
-    _examine_patches(found)
     doubts = len(found.damage)
     for checkpoint, name in stored.facts.get("checkpoints", ()):
         with found.noting_damage(name):
             found.checkpoints[checkpoint] = name, checkpoint_file.held_files(directory, name)
-    _sort_unlisted(found, in_doubt=not edits or len(found.damage) > doubts)
+    in_doubt = not edits or len(found.damage) > doubts
+    held = {name for _, sizes in found.checkpoints.values() for name in sizes}
+    _take_back_segments(found, held)
+    _check_sizes(found)
+    _examine_patches(found)
+    _sort_unlisted(found, held, in_doubt=in_doubt)
     return found
 
 
@@ -76,9 +78,12 @@ def _whole(found: Found, name: str) -> SegmentEntry:
     return SegmentEntry(name, size := found.directory.size(name), size)
 
 
-def _take_back_segments(found: Found) -> None:
+def _take_back_segments(found: Found, held: set[str]) -> None:
     """A segment that someone has moved back from `damaged/` gets another chance with its lost chunks."""
-    stored, present = found.stored, {names.number_of(name): name for name in found.present}
+    stored, present = (
+        found.stored,
+        {names.number_of(name): name for name in found.present if name not in held},
+    )
     for number in np.unique(stored.lost["segment"]).tolist():
         if number and number not in stored.segments and number in present:
             stored.segments[number] = _whole(found, present[number])
@@ -111,9 +116,8 @@ def _examine_patches(found: Found) -> None:
             found.lost.append(entry[:3])
 
 
-def _sort_unlisted(found: Found, *, in_doubt: bool) -> None:
+def _sort_unlisted(found: Found, held: set[str], *, in_doubt: bool) -> None:
     """Files that nothing lists are leftovers, unless the list that had them may be the one that was lost."""
-    listed = {*found.stored.files(), *found.to_quarantine}
-    listed.update(name for _, held in found.checkpoints.values() for name in held)
+    listed = {*found.stored.files(), *found.to_quarantine, *held}
     unlisted = [n for n in found.present if n not in listed and (names.is_data(n) or n == names.FORMAT_1_LOG)]
     (found.to_quarantine if in_doubt else found.leftovers).extend(unlisted)

@@ -1,6 +1,7 @@
 """Segments: append-only files of sealed chunks, of any streams. What was appended never changes."""
 
 import contextlib
+import errno
 import weakref
 from collections.abc import Iterator
 from typing import Any
@@ -79,12 +80,21 @@ class SegmentWriter:
         index.chunks = built.rows
         index.chunks["segment"] = self.number
         index.chunks["offset"] += self.size + chunks.size - len(built.data)
+        self._check_file()
         file = self._directory.open(self.name, writable=True)
         self.size = records.append(file, self.size, [chunks, Entry(_INDEX, [index.pack()])])
         self._chunk_bytes += len(built.data)
         file.sync()
         if first:
             self._directory.sync()
+        self._check_file()
+
+    def _check_file(self) -> None:
+        """Damage to what the segment held must not take new chunks with it."""
+        try:
+            self._directory.check_size(self.name, self.size)
+        except Damage as damage:
+            raise OSError(errno.EIO, str(damage)) from None
 
 
 def read_indexes(directory: Directory, name: str, size: int | None = None) -> Iterator[Edit | Damage]:

@@ -7,6 +7,7 @@ from typing import Any
 
 from replaysvc.core.locks import requires
 from replaysvc.engine.maintenance.snapshot import log_snapshot, logged_counters, manifest_snapshot
+from replaysvc.engine.table import budget
 from replaysvc.engine.table.state import TableState, logger
 from replaysvc.storage import journal, meta
 from replaysvc.storage.edit import Edit
@@ -60,14 +61,19 @@ class Committer:
             with self.locks.mutex:
                 self._state.counters.damaged_files += 1
 
+    @requires("files")
+    def check_running(self) -> None:
+        """The folder of a table that has ended may already belong to its successor, as after a restore."""
+        if self.stopped:
+            self._state.check_open()
+
     def repair(self) -> None:
         """Write the log and the manifest anew if they are broken. Call this before appending to either."""
         state = self._state
         if not (state.log.broken or state.manifest.broken):
             return
         with state.locks.files:
-            if self.stopped:
-                state.check_open()
+            self.check_running()
             state.resources.check_directory()
             # First, since the new files will no longer say that these are damaged.
             state.directory.apply_quarantine()
@@ -86,12 +92,13 @@ class Committer:
         state = self._state
         state.resources.check_directory()
         state.directory.apply_quarantine()
-        state.wants_snapshot = False
+        state.wants_snapshot, in_head = False, budget.head_in_log(state)
         try:
             state.log.rewrite(partial(log_snapshot, state, clean=clean))
         except OSError:
             state.wants_snapshot = True
             raise
+        state.log_overhead = max(0, state.log.snapshot_size - in_head)
 
     @contextlib.contextmanager
     def _saving(self, describe: Callable[[Any], Edit]) -> Iterator[Edit]:
@@ -119,6 +126,7 @@ class Committer:
     def commit(self, edit: Edit, adopt: Callable[[], object] = lambda: None) -> None:
         """Add an edit whose files are durable. `adopt` then makes the change in memory, under both locks."""
         state = self._state
+        self.check_running()
         self.repair()
 
         def completed(slots: Any) -> Edit:

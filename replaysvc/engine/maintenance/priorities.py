@@ -9,51 +9,50 @@ from replaysvc.storage import format, journal, names, records
 from replaysvc.storage.edit import Edit
 
 WORTH_SAVING = 1 << 17  # fewer changes than this stay in the log
-_FILES_PER_ROUND = 512  # at most
+_MIN_FILES, _MAX_FILES = 4, 512  # that a table comes to have, about
 
 
 @requires("files")
-def save_priorities(state: TableState, committer: Committer, *, at_least: int = WORTH_SAVING) -> None:
-    """Write a file with the priorities that changed, and with as many again of the others, in turn.
+def save_priorities(state: TableState, committer: Committer, *, always: bool = False) -> None:
+    """Write a file with the priorities that changed, and with as many again that only the oldest files hold.
 
-    Once such a round has passed over the whole table, the files from before it are obsolete.
+    Those files become obsolete in turn, so all of them together stay in proportion to the table.
     """
     files, pages = state.files, state.contents.index.pages
-    if pages is None or pages.unsaved_count < at_least:
+    if pages is None or pages.unsaved_count < (1 if always else WORTH_SAVING):
         return
     committer.repair()
     name = names.numbered(number := files.take_number(), names.PRIORITIES)
     with state.locks.mutex:
-        cursor, began = files.sweep if files.sweep[1] else (0, number)
-        cursor = _mark_next_in_turn(pages, cursor)
-        updates, own = unsaved_priorities(pages), pages.unsaved_pages()
-        keys, pages.unsaved_count = pages.keys[own], 0
-        pages.mark_saved(own)
-    kept = [old for old in files.priority_files if cursor or names.number_of(old) >= began]
-    sweep = (cursor, began) if cursor else (0, 0)
+        kept = _restate_oldest(pages, list(files.priority_files))
+        files.being_saved = updates = unsaved_priorities(pages)
+        keys = pages.keys[pages.mark_saved(number)]
 
     def adopt() -> None:
         files.retire(files.priority_files.keys() - kept)
         files.priority_files = {old: files.priority_files[old] for old in kept} | {name: size}
-        files.sweep = sweep
 
     try:
-        size = records.write_file(
-            state.directory, name, format.PRIORITIES, list(map(journal.priorities_entry, updates))
-        )
+        entries = list(map(journal.priorities_entry, updates))
+        size = records.write_file(state.directory, name, format.PRIORITIES, entries)
         state.directory.sync()
-        committer.commit(Edit(facts={"priority_files": [*kept, name], "sweep": sweep}), adopt)
+        committer.commit(Edit(facts={"priority_files": [*kept, name]}), adopt)
     except BaseException:
         with state.locks.mutex:
             pages.mark_unsaved(pages.pages(keys))
             files.retire([name])
         raise
+    finally:
+        files.being_saved = []
 
 
-def _mark_next_in_turn(pages: Pages, cursor: int) -> int:
-    """Return the key from which to go on, or 0 if the round is over."""
-    count = 1 + max(pages.unsaved_count // PAGE, pages.count // _FILES_PER_ROUND)
-    own = pages.in_order(cursor, count + 2)
-    own = own[pages.keys[own] >= cursor]
-    pages.mark_unsaved(own[:count])
-    return int(pages.keys[own[count]]) if len(own) > count else 0
+def _restate_oldest(pages: Pages, files: list[str]) -> list[str]:
+    """Mark some pages of the oldest files as unsaved, and return the files that will still be needed."""
+    allowance = 1 + max(pages.unsaved_count // PAGE, pages.count // _MAX_FILES)
+    while len(files) >= _MIN_FILES:
+        own = pages.needing(names.number_of(files[0]))
+        pages.mark_unsaved(own[:allowance])
+        if (allowance := allowance - len(own)) < 0:
+            break
+        files = files[1:]
+    return files

@@ -24,6 +24,7 @@ def quarantine(state: TableState, damage: StepsDamaged) -> None:
             if not (_lose_patch(state, place) if isinstance(place, Patch) else _lose_chunk(state, place)):
                 return
             lost = state.counters.lost_steps - before
+            state.selection.reset_windows()
         logger.error("%s: damaged file set aside, %d steps are lost: %s", state.label, lost, damage)
         try:
             state.directory.apply_quarantine()

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from replaysvc.core import stream_keys
 from replaysvc.core.ranges import changes, groups, spread
 from replaysvc.core.schema import Array
 from replaysvc.engine.maintenance.quarantine import lose_beyond, lose_ranges
@@ -23,7 +24,7 @@ from replaysvc.storage.edit import sorted_marks
 from replaysvc.storage.found import Found
 from replaysvc.storage.manifest import Manifest
 from replaysvc.storage.segment import Segment
-from replaysvc.storage.stream_rows import StreamRows
+from replaysvc.storage.stream_rows import STREAM, StreamRows
 
 
 def recover(found: Found, resources: Resources) -> TableState:
@@ -92,8 +93,6 @@ def _files(found: Found) -> Files:
     for number, entry in stored.segments.items():
         assert entry is not None
         files.add_segment(number, Segment(found.directory, entry))
-    cursor, began = (*stored.facts.get("sweep", ()), 0, 0)[:2]
-    files.sweep = cursor, began
     files.set_checkpoints({name: Checkpoint(*rest) for name, rest in found.checkpoints.items()})
     return files
 
@@ -101,11 +100,13 @@ def _files(found: Found) -> Files:
 def _restore_steps(state: TableState, found: Found, saved: dict[str, Any]) -> None:
     contents, index, stored = state.contents, state.contents.index, state.contents.stored
     listed = StreamRows.latest([found.stored.streams, *found.log.streams])
+    if len((unlisted := _unlisted_streams(found, listed)).rows):
+        listed = StreamRows.latest([listed, unlisted])
     slots, sealed = contents.add_streams(listed), np.append(0, listed.rows["sealed"])
     contents.streams.next_number = max(contents.streams.next_number, int(saved.get("next_stream", 0)))
     for some in found.log.streams:
         contents.streams.unsaved[index.slots(some.rows["number"])] = True
-    if not found.manifest.entries:
+    if found.log.damage or not found.manifest.entries:
         contents.streams.unsaved[slots] = True
     index.next_arrival = int(saved.get("next_arrival", 0))
 
@@ -141,13 +142,36 @@ def _restore_steps(state: TableState, found: Found, saved: dict[str, Any]) -> No
         blocks = blocks.take(fine)
         stored.head.append(own[fine], blocks, blocks.sizes().sum(axis=1))
 
-    marks = sorted_marks([found.stored.marks, *(new.marks for new in found.log.steps())])
-    own = index.slots(marks["stream"])
-    fine = marks["mark"] < 2 * index.next[own]
-    index.marks.append(own[fine], mark=marks["mark"][fine])
+    _restore_marks(state, sorted_marks([found.stored.marks, *(new.marks for new in found.log.steps())]))
     _restore_gaps(state, slots)
     for patch in sorted(found.patches, key=lambda patch: patch.start):
         stored.patches.add(patch)
+
+
+def _unlisted_streams(found: Found, listed: StreamRows) -> StreamRows:
+    """Closed streams for the steps whose stream's record was damaged. They keep their ids."""
+    logged = found.log.steps() if found.log.damage else []
+    tags = {
+        n: tag
+        for new in logged
+        for n, tag in zip(new.blocks.streams.tolist(), new.tags.tolist(), strict=False)
+    }
+    numbers = np.setdiff1d(np.array(list(tags), np.int64), listed.rows["number"])
+    rows = np.zeros(len(numbers), STREAM)
+    rows["number"], rows["environment"], rows["closed"] = numbers, -1, True
+    for row, number in enumerate(numbers.tolist()):
+        rows["key"][row] = list(stream_keys.with_tag(tags[number]))
+    return StreamRows(rows, ["unknown"])
+
+
+def _restore_marks(state: TableState, marks: Array) -> None:
+    """The files also have those of steps that have been evicted since."""
+    index, count = state.contents.index, state.contents.stored.count
+    slots, boundaries = index.slots(marks["stream"]), marks["mark"] + 1 >> 1
+    fine = marks["mark"] < 2 * index.next[slots]
+    old = (fine & (boundaries < index.first[slots])).nonzero()[0]
+    fine[old] = count(slots[old], marks["mark"][old] >> 1, boundaries[old] + 1) > 0
+    index.marks.append(slots[fine], mark=marks["mark"][fine])
 
 
 def _logged_blocks(state: TableState, found: Found) -> Blocks | None:
@@ -188,26 +212,25 @@ def _restore_priorities(state: TableState, found: Found) -> None:
     listed = found.stored.facts.get("priority_files", ())
     if not (listed or found.log.has_priorities or state.meta.settings.selector.prioritized):
         return
-    pages, whole = selection.keep_priorities(), bool(listed)
+    pages = selection.keep_priorities()
 
     def put(streams: Array, starts: Array, stops: Array, values: Any) -> None:
         pages.set_priorities(
             pages.places(streams.repeat(stops - starts), spread(starts, stops - starts)), values
         )
 
+    def put_record(_: bytes, payload: bytes) -> None:
+        put(*journal.parse_priorities(payload))
+
+    pages.mark_saved(0)
     for name in listed:
-        damage = journal.read_records(
-            found.directory, name, format.PRIORITIES, lambda _, data: put(*journal.parse_priorities(data))
-        )
-        if damage:
-            found.damage.append(damage)
-            found.to_quarantine.append(name)
-            whole = False
-        else:
+        with found.noting_damage(name):
+            if damage := journal.read_records(found.directory, name, format.PRIORITIES, put_record):
+                raise damage
             files.priority_files[name] = found.directory.size(name)
-    if whole:
-        pages.mark_saved(pages.unsaved_pages())
-        pages.unsaved_count = 0
+        pages.mark_saved(names.number_of(name))
+    if not listed or len(files.priority_files) < len(listed):
+        pages.mark_unsaved(pages.in_order())
     for number, change in enumerate(found.log.changes):
         if isinstance(change, journal.Priorities):
             put(*change)

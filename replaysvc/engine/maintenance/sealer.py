@@ -183,8 +183,10 @@ class Sealer:
         self, built: Built, edit: Edit, adopt: Callable[[Array, Array], object], *, moved: bool
     ) -> None:
         state, files = self._state, self._state.files
+        self._committer.check_running()
         self._committer.repair()
-        slots, indexes = state.contents.index.slots(built.rows["stream"]), []
+        with state.locks.mutex:  # the slots then hold, since streams are forgotten under the file lock
+            slots, indexes = state.contents.index.slots(built.rows["stream"]), []
 
         def adopt_all() -> None:
             for number, entry in edit.segments.items():

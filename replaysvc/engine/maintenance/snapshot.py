@@ -58,7 +58,8 @@ def log_snapshot(state: TableState, *, clean: bool) -> Iterator[Entry]:
     slots, at = head.lists.rows_of(head.lists.occupied())
     rows = head.rows(contents.index.numbers[slots], at)
     marks, which = contents.marks_of(slots, rows.starts, rows.stops)
-    meta, priorities = state.meta, unsaved_priorities(contents.index.pages)
+    tags = contents.streams.tags(slots)
+    meta, priorities = state.meta, state.files.being_saved + unsaved_priorities(contents.index.pages)
     counters = logged_counters(state) | ({"clean_epoch": state.write_back.epoch} if clean else {})
 
     def entries() -> Iterator[Entry]:
@@ -66,7 +67,7 @@ def log_snapshot(state: TableState, *, clean: bool) -> Iterator[Entry]:
         yield from (journal.streams_entry(some) for some in streams if len(some.rows))
         for slab in slabs(rows.sizes, _BYTES_PER_RECORD):
             blocks, own = rows.blocks(slab), slice(*which.searchsorted([slab.start, slab.stop]))
-            yield journal.steps_entry(journal.NewSteps(blocks, marks[own]), blocks.sizes())
+            yield journal.steps_entry(journal.NewSteps(blocks, marks[own], tags[slab]), blocks.sizes())
         yield from map(journal.priorities_entry, priorities)
         yield journal.counters_entry(counters)
 

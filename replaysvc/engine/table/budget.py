@@ -45,16 +45,20 @@ def garbage_limit(state: TableState, *, settled: bool = False) -> int:
     return _within(state, max(state.contents.stored.chunks.bytes // 8, least), 2 * _PARTS)
 
 
+def head_in_log(state: TableState) -> int:
+    """About what the head's records take."""
+    head = state.contents.stored.head
+    return head.bytes + head.steps + 8 * head.lists.count
+
+
 def log_excess(state: TableState, *, settled: bool = False) -> float:
     """More than 1 once the log should be rewritten.
 
     Waiting until half of it is outdated keeps the cost of rewriting in proportion to what was written.
     """
-    head, pages = state.contents.stored.head, state.contents.index.pages
-    needed = head.bytes + 2 * head.steps + 16 * head.lists.count + 4 * (pages.unsaved_count if pages else 0)
     slack = _within(state, _SETTLED_LOG_SLACK if settled else _LOG_SLACK, 2 * _PARTS)
-    needed = min(needed + 2048, state.log.snapshot_size + head.memory)
-    return (state.log.size - needed) / max(needed, slack)
+    needed = head_in_log(state) + state.log_overhead
+    return (state.log.size - needed) / max(needed, slack, 1)
 
 
 @requires("mutex")
@@ -73,8 +77,7 @@ def evict(state: TableState) -> None:
     """Evict until the table is within its budget. A Fifo table makes its writers wait instead."""
     if not state.meta.settings.selector.consumes:
         if own := _own_bytes(state):
-            own -= (
-                2 * own // _PARTS + 2 * state.manifest.size + sum(state.files.priority_files.values()) + 2048
-            )
+            lists = 2 * state.manifest.size + state.log_overhead + sum(state.files.priority_files.values())
+            own -= 2 * own // _PARTS + lists
         state.contents.evict(own_capacity(state), own)
     state.selection.window_sets.drop_neglected()

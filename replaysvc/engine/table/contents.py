@@ -233,6 +233,6 @@ class Contents:
         self.streams.forget(slots)
         for held in (self.stored.chunks, self.stored.head):
             held.lists.clear(slots)
-        self.eviction_order.reset()
+        self.eviction_order.forget(slots)
         if self.online is not None:
             self.online.forget(slots)

@@ -1,15 +1,19 @@
 """Which steps leave the FIFO next."""
 
+from operator import itemgetter
+
 import numpy as np
 
 from replaysvc.core.ranges import slabs
 from replaysvc.core.schema import Array
 from replaysvc.engine.table.arrivals import Arrivals
 from replaysvc.engine.table.stored import Stored
-from replaysvc.sampling.index import StepIndex, step_keys
+from replaysvc.sampling.index import StepIndex, split_keys, step_keys
+from replaysvc.storage.chunk import estimate_arrivals
 
 _AHEAD_STEPS = 1 << 16
 _STEPS_AT_ONCE = 1 << 18
+_FIRST_ARRIVAL = itemgetter(slice(8))
 
 
 class EvictionOrder:
@@ -22,12 +26,13 @@ class EvictionOrder:
         self._index = index
         self._stored = stored
         self._arrivals = arrivals
-        self.reset()
-
-    def reset(self) -> None:
-        """Call when a slot is freed, since the steps are listed by slot."""
         self._steps: Array = np.empty(0, np.int64)
         self._step_arrivals: Array = np.empty(0, np.int64)
+
+    def forget(self, slots: Array) -> None:
+        """Call when slots are freed, since the steps are listed by slot."""
+        kept = ~np.isin(split_keys(self._steps)[0], slots)
+        self._steps, self._step_arrivals = self._steps[kept], self._step_arrivals[kept]
 
     def take(self, at_most: int) -> Array:
         """The step keys of some of the oldest steps, which the caller evicts. The FIFO must not be empty."""
@@ -39,29 +44,9 @@ class EvictionOrder:
         return steps
 
     def _look_ahead(self) -> None:
-        """List the steps of the oldest chunks, as far as no other chunk has an older one."""
-        index, chunks, head = self._index, self._stored.chunks, self._stored.head.lists
-        slots, at, begins = chunks.where("first_arrival")
-        starts, stops = chunks.lists.get("start", at), chunks.lists.get("stop", at)
-        # A stream's head counts as one more chunk.
-        own = head.occupied()
-        head_starts = head.get("start", head.low[own])
-        slots, begins = np.append(slots, own), np.append(begins, self._arrivals.at(own, head_starts))
-        starts, stops = (
-            np.maximum(np.append(starts, head_starts), index.first[slots]),
-            np.append(stops, index.next[own]),
-        )
-        left = starts < stops
-        slots, begins, starts, stops = slots[left], begins[left], starts[left], stops[left]
-
-        oldest = max(index.oldest_arrival, int(begins.min()))
-        # Far enough to be worth the walk through all chunks, and the reading of those that it meets.
-        ahead = max(_AHEAD_STEPS, len(slots))
-        ahead = max(ahead, int((stops - starts)[begins < oldest + ahead].sum()) // 4)
-        chosen = begins < oldest + ahead
-        horizon = int(begins[~chosen].min(initial=1 << 62))
-        slots, starts, stops = slots[chosen], starts[chosen], stops[chosen]
-        steps, arrivals = [], []
+        """List every step that arrived before some horizon."""
+        slots, starts, stops, horizon = self._candidates()
+        steps, arrivals = [self._steps], [self._step_arrivals]
         for slab in slabs(stops - starts, _STEPS_AT_ONCE):
             which, positions, found = self._arrivals.within(slots[slab], starts[slab], stops[slab])
             early = found < horizon
@@ -70,5 +55,33 @@ class EvictionOrder:
         order = np.concatenate(arrivals).argsort(kind="stable")
         self._steps, self._step_arrivals = np.concatenate(steps)[order], np.concatenate(arrivals)[order]
         if not len(order):
-            assert horizon < 1 << 62, "the FIFO counts steps that are not stored"
-            index.oldest_arrival = horizon
+            assert horizon <= self._index.next_arrival, "the FIFO counts steps that are not stored"
+            self._index.oldest_arrival = horizon
+
+    def _candidates(self) -> tuple[Array, Array, Array, int]:
+        """A horizon, and ranges of the FIFO that hold every step from before it."""
+        index, chunks, head = self._index, self._stored.chunks, self._stored.head.lists
+        slots, at, begins = chunks.where("first_arrival")
+        live = chunks.lists.get("stop", at) > index.first[slots]
+        slots, at, begins = slots[live], at[live], begins[live]
+        own, blocks = head.rows_of(head.occupied())
+        live = head.get("stop", blocks) > index.first[own]
+        own, blocks = own[live], blocks[live]
+        block_begins = np.frombuffer(
+            b"".join(map(_FIRST_ARRIVAL, head.get("arrivals", blocks).tolist())), np.int64
+        )
+
+        oldest = max(index.oldest_arrival, int(np.append(begins, block_begins).min()))
+        # Far enough to be worth this walk through all chunks, and the reading of the uneven ones.
+        ahead = max(_AHEAD_STEPS, 2 * (len(at) + len(blocks)))
+        rows = chunks.rows(at[begins < oldest + ahead])
+        horizon = oldest + max(ahead, int(rows["steps"][~rows["even"]].sum(dtype=np.int64)) // 4)
+
+        slots, rows = slots[begins < horizon], chunks.rows(at[begins < horizon])
+        spacing = np.maximum(estimate_arrivals(rows, rows["start"] + 1) - rows["first_arrival"], 1)
+        before = np.where(rows["even"], (horizon - rows["first_arrival"]) // spacing + 1, rows["steps"])
+        own, blocks = own[block_begins < horizon], blocks[block_begins < horizon]
+        slots, starts = np.append(slots, own), np.append(rows["start"], head.get("start", blocks))
+        stops = np.append(rows["start"] + np.minimum(before, rows["steps"]), head.get("stop", blocks))
+        starts = np.maximum(starts, index.first[slots])
+        return slots, starts, np.maximum(starts, stops), horizon

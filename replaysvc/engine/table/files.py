@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from replaysvc.core.schema import Array
 from replaysvc.engine.table.pins import Pins
 from replaysvc.storage.chunk import NO_CHUNKS
+from replaysvc.storage.journal import Priorities
 from replaysvc.storage.segment import Segment
 
 
@@ -34,9 +35,7 @@ class Files:
         self.segments: dict[int, Segment] = {}  # that the manifest lists
         self.readable: dict[int, Segment] = {}  # those, and the retired ones
         self.priority_files: dict[str, int] = {}  # oldest first, with their sizes
-        # Each priority file also restates some pages, in turn. These are the key of the next page, and the
-        # number of the file with which this round began.
-        self.sweep = (0, 0)
+        self.being_saved: list[Priorities] = []  # in a file that the manifest does not list yet
         self.checkpoints: dict[str, Checkpoint] = {}  # oldest first, and replaced whole
         self.held: dict[str, int] = {}  # by any checkpoint
         self.lost: Array = NO_CHUNKS
@@ -69,6 +68,5 @@ class Files:
             "era": self.era,
             "next_file": self.next_number,
             "priority_files": list(self.priority_files),
-            "sweep": self.sweep,
             "checkpoints": [(name, checkpoint.file) for name, checkpoint in self.checkpoints.items()],
         }

@@ -47,6 +47,7 @@ class TableState:
         self.write_back = WriteBack()
         self.learners, self.writers = WaitingRoom(), WaitingRoom()
         self.meta_file_is_current = True
+        self.log_overhead = 0  # what the log's snapshot held beside the head
         self.paused = False  # writers wait while a snapshot is taken
         self.wants_snapshot = False  # the log lacks something, and must be written anew
         self.writer_needs_room = False  # in a Fifo table: the last steps that were offered did not fit

@@ -49,7 +49,7 @@ class Checkpoints:
                     with state.locks.mutex:
                         state.paused = True
                     maintainer.sealer.seal()
-                    save_priorities(state, maintainer.committer, at_least=1)
+                    save_priorities(state, maintainer.committer, always=True)
                     maintainer.sealer.finish_segments()  # so that the snapshot holds no later chunk
                     with state.locks.mutex:
                         snapshot = manifest_snapshot(state, to_share=True)

@@ -272,9 +272,8 @@ class Appender:
             sizes = blocks.sizes()
         limiter, arrival = None if self._unlimited else state.selection.limiter, contents.index.next_arrival
         credit = limiter.credit_for(arrival, count) if limiter else 0.0
-        new = journal.NewSteps(
-            blocks._replace(arrivals=blocks.arrivals + arrival), marks, state.selection.new_priority, credit
-        )
+        blocks, tags = blocks._replace(arrivals=blocks.arrivals + arrival), contents.streams.tags(slots)
+        new = journal.NewSteps(blocks, marks, tags, state.selection.new_priority, credit)
         # Logged first: if that fails, nothing has changed.
         state.log.append([journal.steps_entry(new, sizes)])
         with state.locks.writing():

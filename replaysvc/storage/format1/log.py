@@ -108,7 +108,7 @@ class Format1Log:
         block = Blocks.of_stream(
             stream, np.array([start, stop]), as_objects(parts)[None], marks["arrival"].copy()
         )
-        new = NewSteps(block, block.marks(marks["flags"]), priority, credit)
+        new = NewSteps(block, block.marks(marks["flags"]), np.array([tag]), priority, credit)
         self.blocks.setdefault(ChunkName(stream, tag, chunk_start, 0), []).append(new)
         self.replayed.changes.append(new)
         self.replayed.steps_after_counters.append(new)

@@ -1,6 +1,5 @@
 """Works out what a folder of format 1 holds, and describes it as a manifest and a log would."""
 
-import os
 from bisect import bisect_right
 from contextlib import suppress
 
@@ -114,8 +113,9 @@ class _Scan:
             raise Damage(name.file("chunk"), "conflicts with another chunk of its stream")
         known = streams.get(name.stream)
         if known is None or stream_keys.tag_of(bytes.fromhex(known.key)) != name.tag:
-            made_up = name.tag.to_bytes(3, "big") + os.urandom(stream_keys.SIZE - 3)
-            streams[name.stream] = StreamRecord(name.stream, key or made_up.hex(), worker)
+            streams[name.stream] = StreamRecord(
+                name.stream, key or stream_keys.with_tag(name.tag).hex(), worker
+            )
         self._reached = name, stop
         self._whole.append(name)
 
