@@ -23,6 +23,7 @@ from replaysvc.core.settings import TableSettings
 T = TypeVar("T")
 _PUBLISH_SECONDS = 5
 _REFITS_PER_TURNOVER = 32
+_MANY_WORKERS = 64
 
 
 def patiently(call: Callable[[], T]) -> T:
@@ -99,6 +100,7 @@ class WindowTable:
         # In this process's adds: when the table will be full, and when its capacity is next adjusted.
         self._full_at = 0
         self._refit_at = math.inf
+        self._fitted_workers = 0  # those that the capacity has spare steps for
 
     def want(self, wanted: Wanted) -> None:
         holding(self._lock, self._want, wanted)
@@ -125,15 +127,25 @@ class WindowTable:
     def _add(self, writers: dict[int | str, Writer], candidate: Writer, step: Mapping[str, Any]) -> int:
         if (writer := writers.get(candidate.worker)) is None:
             # A change of capacity waits for the disk, so one serves all who join before it matters.
-            self._refit_at, writer = min(self._refit_at, self._full_at), candidate
+            if len(self._writers) >= self._fitted_workers:
+                self._refit_at = min(self._refit_at, self._full_at)
+            writer = candidate
             self._group.add(writer)
             writers[writer.worker], self._writers = writer, (*self._writers, writer)
         if self._counts.writer is not writer:
             self._counts = self._counts.following(writer)
         if self._counts.steps >= self._refit_at:
-            patiently(self._fit)
+            patiently(self._refit)
         writer.add(step)
         return writer.position
+
+    def _refit(self) -> None:
+        """While many workers join a full table, make room for as many again, and give back what is left."""
+        workers = len(self._writers)
+        ahead = workers if workers > max(_MANY_WORKERS, self._fitted_workers) else 0
+        self._fit(ahead)
+        if ahead:
+            self._refit_at = min(self._refit_at, self._counts.steps + 2 * ahead)
 
     def close_writers(self, writers: dict[int | str, Writer]) -> None:
         """They share one deadline, with each other and with whatever closes after them."""
@@ -146,6 +158,7 @@ class WindowTable:
 
     def _forget(self, closed: set[Writer]) -> None:
         self._writers = tuple(writer for writer in self._writers if writer not in closed)
+        self._fitted_workers = 0
 
     def publish(self) -> None:
         """Let a sample see the steps added so far, as far as the store takes them."""
@@ -194,8 +207,9 @@ class WindowTable:
             self.table.configure(**changes)
         held = sum(writer.position for writer in self._writers) + sum(s.stop - s.start for s in others)
         self._full_at = self._counts.steps + fitted.capacity - held
-        self._limit = wanted.capacity or max(1, settings.capacity - spare)
+        self._limit = wanted.capacity or max(1, settings.capacity - spare + tail * more_streams)
         self._rate_limited = settings.limiter is not None
+        self._fitted_workers = len(own) + more_streams
         # The streams of earlier runs give their spare steps back as they are evicted.
         period = max(wanted.length, self._limit // _REFITS_PER_TURNOVER)
         self._refit_at = self._counts.steps + period if others else math.inf

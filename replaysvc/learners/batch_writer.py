@@ -17,7 +17,7 @@ from replaysvc.core.errors import SchemaError, quoted
 from replaysvc.core.interrupts import holding, shielded
 from replaysvc.core.schema import Array, Schema
 from replaysvc.learners.nesting import Nesting
-from replaysvc.learners.transition_writer import FLAGS, check_same_keys, trial_schema
+from replaysvc.learners.transition_writer import FLAGS, check_same_keys, known_fields
 
 
 class _Latest(NamedTuple):
@@ -67,7 +67,8 @@ class BatchWriter:
         chosen = rows.check_mask(mask, self._count)
         environments = self.writer._feed.everyone if chosen is None else chosen.nonzero()[0]
         schema = self.writer._feed.schema
-        known = schema.specs if schema else self._table.fields
+        stored = known_fields(self.writer, self._table)
+        known = stored.specs if stored else {}
         flats = flattened(self._count, known, obs, action, reward, next_obs, terminated, truncated)
         before, acted, after, numbers = (rows.selected(flat, chosen) for flat in flats)
         if not len(environments):
@@ -84,7 +85,7 @@ class BatchWriter:
         leading = environments.shape
         if schema is None:
             specs = known or _infer_specs(before, following)
-            trial = trial_schema(self._table, specs)  # a bad transition must change nothing
+            trial = stored or Schema.lay_out(specs, lambda _: False)  # a bad transition must change nothing
             for row in (following, {**following, **before}):
                 converted(row, trial, leading)
             self.nesting.record(

@@ -9,12 +9,12 @@ import numpy as np
 
 from replaysvc.client import values
 from replaysvc.client.table import Table
-from replaysvc.client.write.base_writer import converted
+from replaysvc.client.write.base_writer import BaseWriter, converted
 from replaysvc.core import limits
 from replaysvc.core.errors import SchemaError, quoted, warn
 from replaysvc.core.interrupts import holding
 from replaysvc.core.nested import names_under
-from replaysvc.core.schema import Array, Field, Schema, Spec
+from replaysvc.core.schema import Array, Field, Schema
 from replaysvc.learners.nesting import Nesting
 
 FLAGS = {name: Field(name, "bool", (), 0, 0, 1) for name in ("terminated", "truncated")}
@@ -63,7 +63,8 @@ class TransitionWriter:
     def _open_episode(self, obs: Any, action: Any, next_obs: Any, rest: dict[str, Any]) -> None:
         """Write the first row and the one that follows it: both, or neither."""
         schema = self.writer._feed.schema
-        known = schema.specs if schema else self._table.fields
+        stored = known_fields(self.writer, self._table)
+        known = stored.specs if stored else {}
         acted = _flat("prev_action", action, known)
         opening = {"reward": 0.0, "is_first": True, "is_last": False, "is_terminal": False}
         flats = _flat("obs", obs, known) | acted | opening, _flat("obs", next_obs, known) | acted | rest
@@ -71,7 +72,8 @@ class TransitionWriter:
             raise SchemaError("A transition's observation and action must not be empty mappings.")
         if schema is None:
             specs = known or values.infer_joined_specs(*flats)
-            _stacked(flats, trial_schema(self._table, specs))  # a bad transition must change nothing
+            # A bad transition must change nothing.
+            _stacked(flats, stored or Schema.lay_out(specs, lambda _: False))
             self.nesting.record(
                 [*values.leaves("obs", obs, known), *values.leaves("prev_action", action, known)]
             )
@@ -108,10 +110,14 @@ def _flat(name: str, value: Any, fields: Collection[str]) -> dict[str, Any]:
     return {name: value}
 
 
-def trial_schema(table: Table, specs: Mapping[str, Spec]) -> Schema:
-    """The table's fields, or else those that `specs` would give it."""
-    description = table._link.known(lambda known: True)
-    return description.schema if description.has_fields else Schema.lay_out(specs, lambda _: False)
+def known_fields(writer: BaseWriter, table: Table) -> Schema | None:
+    """The table's, unless it has none yet."""
+    if writer._feed.schema:
+        return writer._feed.schema
+    description = writer._feed.description
+    if not description.has_fields:
+        description = table._link.describe()
+    return description.schema if description.has_fields else None
 
 
 def _stacked(flats: Sequence[dict[str, Any]], schema: Schema) -> dict[str, Array]:

@@ -27,6 +27,7 @@ _WAIT_FOR_HOME_SECONDS = 4
 
 class ShardedRoute(Route):
     transport: "ShardedTransport"
+    has_one_home = False
 
     def homes(self, worker: int | str, streams: int) -> list[pb.TableInfo]:
         group = self.transport.group

@@ -25,13 +25,13 @@ class Destination:
         self.imports = imports
         self.features = list(info.features)
         self.description = Description(info)
-        self._info = info
+        self.info = info
         self._alike: weakref.WeakKeyDictionary[Schema, bool] = weakref.WeakKeyDictionary()
 
     def note(self, info: pb.TableInfo) -> None:
         self.features = list(info.features)
-        if info != self._info:
-            self._info, self.description = info, Description(info)
+        if info != self.info:
+            self.info, self.description = info, Description(info)
             self._alike.clear()
 
     def opening(self, outbox: Outbox) -> pb.OpenStreams:

@@ -18,6 +18,8 @@ def start_append(server: Transport, features: Collection[str]) -> Call:
 class Route:
     """To a table on one server."""
 
+    has_one_home = True
+
     def __init__(self, transport: Transport, table: str) -> None:
         self.transport = transport
         self.table = table

@@ -1,12 +1,15 @@
 """Gives each writer of a table the sender that it shares with the others."""
 
 import threading
+import time
 
 from replaysvc.client.write.destination import Destination
 from replaysvc.client.write.outbox import Outbox
 from replaysvc.client.write.route import Route
 from replaysvc.client.write.table_sender import Source, TableSender
 from replaysvc.v1 import replay_pb2 as pb
+
+_FRESH_SECONDS = 0.1
 
 
 class Senders:
@@ -21,6 +24,18 @@ class Senders:
         self.changed = threading.Condition(threading.RLock())  # notified after every reply and failure
         self._imports = imports
         self._running: dict[int, TableSender] = {}
+
+    def latest_home(self) -> pb.TableInfo | None:
+        """The table as a sender has just seen it. That spares a call to each writer of a series."""
+        for table_id, sender in self._running.copy().items() if self.route.has_one_home else ():
+            fresh = time.monotonic() < sender.answered_at + _FRESH_SECONDS
+            if (
+                fresh
+                and not (sender.stopped or sender.stuck)
+                and sender.destination.info.table_id == table_id
+            ):
+                return sender.destination.info
+        return None
 
     def join(self, home: pb.TableInfo, outbox: Outbox, source: Source) -> None:
         with self.changed:

@@ -1,5 +1,6 @@
 """The steps of one stream, which are copied into a block one by one."""
 
+import contextlib
 import struct
 from collections.abc import Mapping
 from typing import Any
@@ -11,10 +12,19 @@ from replaysvc.client.write.packer import Packer
 from replaysvc.client.write.parcel import Blocks
 from replaysvc.client.write.senders import Senders
 from replaysvc.client.write.table_sender import SEND_BYTES
+from replaysvc.core.errors import Closed, TableNotFound
 from replaysvc.core.interrupts import holding_shared, shield
 from replaysvc.core.schema import Array
+from replaysvc.v1 import replay_pb2 as pb
 
 _POSITION, _SIZE = struct.Struct("<q"), struct.Struct("<I")
+
+
+def open_stream(senders: Senders, worker: int | str, key: bytes | None) -> "StreamFeed":
+    if home := senders.latest_home():
+        with contextlib.suppress(TableNotFound, Closed):  # another table may have its name by now
+            return StreamFeed(senders, home, worker, key)
+    return StreamFeed(senders, senders.route.homes(worker, 1)[0], worker, key)
 
 
 class StreamFeed(Feed):
@@ -23,13 +33,13 @@ class StreamFeed(Feed):
     So a step counts once `position` has passed it, and whatever comes before that can be done again.
     """
 
-    def __init__(self, senders: Senders, worker: int | str, key: bytes | None = None) -> None:
+    def __init__(self, senders: Senders, home: pb.TableInfo, worker: int | str, key: bytes | None) -> None:
         super().__init__(senders, worker)
         self.outbox = Outbox(worker, key=key)
         self.position = 0
         self.packer: Packer | None = None
         self._cell = (0, 0)  # the positions that the packer's rows stand for
-        self._open([self.outbox], senders.route.homes(worker, 1))
+        self._open([self.outbox], [home])
         self.position = self.outbox.packed[0]  # only a stream that was opened by its key starts beyond 0
 
     @property

@@ -57,6 +57,7 @@ class TableSender(RetryLoop):
         self.inbox: deque[Parcel] = deque()
         self.window: float = math.inf  # the steps of one writer that may wait, as the server paces them
         self.held_back = False
+        self.answered_at = -math.inf
         self._due: deque[Outbox] = deque()  # those with steps that are in no parcel yet
         self._errands: deque[Outbox] = deque()  # those that want opening, a flush, closing or releasing
         self._wakes: queue.SimpleQueue[None] = queue.SimpleQueue()
@@ -205,7 +206,7 @@ class TableSender(RetryLoop):
             request.table, request.unlimited = self.destination.route.table, self.destination.imports
             request.table_id = 0 if any_table else self.destination.description.id
         reply: pb.AppendReply = self._call.exchange(request, payload)[0]
-        self._requests += 1
+        self._requests, self.answered_at = self._requests + 1, time.monotonic()
         if reply.HasField("info"):
             self.destination.note(reply.info)
         self._linger = min(max(_LINGER_SECONDS, reply.linger_seconds), _MAX_LINGER_SECONDS)

@@ -6,7 +6,7 @@ from typing import Any
 from replaysvc.client import values
 from replaysvc.client.write.base_writer import BaseWriter, converted
 from replaysvc.client.write.senders import Senders
-from replaysvc.client.write.stream_feed import StreamFeed
+from replaysvc.client.write.stream_feed import StreamFeed, open_stream
 from replaysvc.core import limits
 from replaysvc.core.errors import InvalidRequest, SchemaError, quoted
 
@@ -35,7 +35,7 @@ class Writer(BaseWriter):
         self, senders: Senders, worker: int | str, timeout: float | None, *, key: bytes | None = None
     ) -> None:
         seconds = limits.check_timeout(timeout)
-        super().__init__(senders.route.transport, StreamFeed(senders, worker, key), worker, seconds)
+        super().__init__(senders.route.transport, open_stream(senders, worker, key), worker, seconds)
 
     @property
     def stream(self) -> int:
