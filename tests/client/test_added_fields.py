@@ -22,7 +22,8 @@ def test_older_steps_and_those_without_it_read_as_the_default(backend):
         table.add_field("seen", bool, 3)
         writer.add(make_step(0, 50) | {"cost": 2})
         writer.extend(make_steps(0, 51, 70))
-    for _ in range(2):
+    for restarted in (False, True):
+        table = backend.restart().table("t") if restarted else table
         assert list(table.fields.items())[-3:] == [
             ("cost", ("float32", ())),
             ("goal/xy", ("int16", (2,))),
@@ -35,7 +36,6 @@ def test_older_steps_and_those_without_it_read_as_the_default(backend):
         assert (batch["goal/xy"] == [3, -4]).all() and not batch["seen"].any()
         assert all(array.flags.writeable for array in batch.values())
         assert list(table.sample(1, 2, keys=["goal"])) == ["goal/xy"]
-        table = backend.restart().table("t")
 
 
 def test_bad_arguments_change_nothing(store):

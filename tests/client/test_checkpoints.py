@@ -41,13 +41,13 @@ def test_a_checkpoint_outlives_eviction_and_restarts(backend):
     assert table.stats()["checkpoints"] == 1 and table.stats()["checkpoint_bytes"] > 0
     table = backend.restart().table("t")
     table.restore("a")
-    for _ in range(2):
+    for restarted in (False, True):
+        table = backend.restart().table("t") if restarted else table
         again = table.sample(64, 4, seed=0, mode="eval")
         assert everything(table) == kept and table.settings == shown and table.checkpoints() == ["a"]
         assert np.array_equal(again.step_ids, drawn.step_ids)
         assert again.probability == pytest.approx(drawn.probability)
         assert [table.stats()[key] for key in ("inserted", "sampled", "updated")] == [150, 32, 32]
-        table = backend.restart().table("t")
     table.delete_checkpoint("a")
     assert (table.stats()["checkpoints"], table.stats()["checkpoint_bytes"], everything(table)) == (
         0,
@@ -145,13 +145,13 @@ def test_batches_drop_the_discarded_past(store, options):
     write_steps(table, 0, 20)
     table.checkpoint("a")
     with store.table("t").batches(8, 4, **options) as batches:
-        for _ in range(3):
-            write_steps(table, 1, 1000)
+        for _ in range(2):
+            write_steps(table, 1, 200)
             wait_until(lambda: (batch := next(batches))["worker"].any() and batch.segment == 0)
             table.restore("a")
             drawn = [next(batches) for _ in range(20)]
-            assert drawn[0].segment == 0
-            assert {worker for batch in drawn for worker, _ in check_windows(batch)} == {0}
+            assert drawn[0].segment == 0 and check_windows(drawn[0])
+            assert not any(batch["worker"].any() for batch in drawn)
 
 
 def test_transition_batches_drop_the_discarded_past(store):

@@ -83,7 +83,7 @@ def _delete_from(group: Group, table: str, name: str, shards: Iterable[Shard]) -
 
 
 def names(group: Group, request: pb.TableRequest) -> pb.CheckpointNames:
-    return pb.CheckpointNames(names=_Held(group, request.table).whole())
+    return pb.CheckpointNames(names=list(_Held(group, request.table).whole()))
 
 
 def check(group: Group, table: str, name: str) -> None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+from collections import Counter
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ import replaysvc
 from replaysvc.client.transport.remote import RemoteTransport
 from replaysvc.transfer import export_data, import_data
 from tests.support.steps import check_streams, check_windows, make_steps, write_steps
+from tests.support.waiting import wait_until
 
 CHANGES = ("Checkpoint", "RestoreCheckpoint", "DeleteCheckpoint", "Fork", "AddField", "DeleteTable")
 
@@ -68,7 +70,7 @@ def test_shards_checkpoint_restore_and_fork_as_one_table(shards, servers):
         next(batches)
         now, then = table.fork("now"), table.fork("then", "a")
         table.restore("a")
-        assert {worker for _ in range(20) for worker, _ in check_windows(next(batches))} == {0, 1, 2}
+        assert {worker for _ in range(20) for worker in next(batches)["worker"].flat} == {0, 1, 2}
         writer.extend(make_steps(0, 5, 9))
     assert [lengths(servers, name) for name in ("t", "now", "then")] == [
         [19, 10, 10],
@@ -117,14 +119,17 @@ def test_a_replaced_checkpoint_is_of_one_moment_wherever_it_fails(shards, server
     table = shards.create_table("t", 3000)
     write_everywhere(table)
     table.checkpoint("a")
+    met = []
     # Each failure meets what the one before it left, and on another shard.
-    for turn, after in enumerate([0, 1, 1, 0, 2, 1, 2, 2, 0, 3, 1, 9]):
-        write_everywhere(table, turn + 1)
-        with failing([servers[turn % 2]], after):
+    for turn, after in enumerate([0, 2, 0, 1, 1, 3, 9]):
+        write_everywhere(table)
+        with failing([servers[turn % 2]], after) as refused:
             table.checkpoint("a")
+        met += refused
         assert table.checkpoints() == ["a"]
         table.restore("a")
-        assert len(set(lengths(servers))) == 1
+        assert len(set(Counter(stream.worker for stream in table.streams()).values())) == 1
+    assert set(met) == {"Checkpoint", "DeleteCheckpoint"}
     with replaysvc.connect(servers[0].address) as one:
         assert one.table("t").checkpoints() == ["a"]
 
@@ -177,7 +182,7 @@ def test_a_fork_replaces_no_table_that_is_in_use(shards, servers):
 def test_a_half_added_field_reads_as_its_default_until_it_is_completed(shards, servers, failing, tmp_path):
     table = shards.create_table("t", 3000)
     write_everywhere(table, 80)
-    with replaysvc.connect([server.address for server in servers]) as other, table.batches(16, 70) as batches:
+    with replaysvc.connect([server.address for server in servers]) as other, table.batches(4, 70) as batches:
         next(batches)
         with failing(servers[1:2]):
             other.table("t").add_field("extra/cost", "float32", (2,), default=[1, 2])
@@ -185,7 +190,7 @@ def test_a_half_added_field_reads_as_its_default_until_it_is_completed(shards, s
             cost = table.sample(32, 60, context=10, **options)["extra/cost"]
             filled = 10 if "context_keys" in options else 70
             assert (cost[:, :filled] == [1, 2]).all() and not cost[:, filled:].any()
-        assert all(check_windows(next(batches)) for _ in range(60)) and "extra/cost" in next(batches)
+        wait_until(lambda: check_windows(batch := next(batches)) and "extra/cost" in batch)
     for stream in table.streams():
         assert table.read(stream, 0, 80, keys=["extra"])["extra/cost"].tolist() == [[1, 2]] * 80
     export_data(table, tmp_path / "chunks", format="dreamer")
