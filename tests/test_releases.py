@@ -50,6 +50,11 @@ def test_a_client_and_servers_of_different_releases_work_together(released, old,
             text=True,
             timeout=240,
         )
+        if old != "client":
+            with replaysvc.connect([first.address, second.address], timeout=60) as store:
+                table = store.create_table("vectors", 100)
+                with pytest.raises(replaysvc.ReplayError, match="Upgrade the server"):
+                    table.vector_writer(2)
     assert result.returncode == 0, result.stderr
     assert Path(result.stdout.strip()) == client
     assert "Traceback" not in result.stderr + first.log + second.log

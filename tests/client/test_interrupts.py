@@ -355,6 +355,20 @@ def test_a_handler_may_use_a_second_writer_in_the_middle_of_an_add(store, monkey
     assert len(table) == 3
 
 
+def test_an_add_fails_if_a_handler_closes_its_writer_in_the_middle(tmp_path, monkeypatch):
+    with replaysvc.open(tmp_path) as store:
+        table = store.create_table("t", 100)
+        plain, vector = table.writer(), table.vector_writer(1)
+        for writer, step in ((plain, {"x": 0}), (vector, {"x": [0]})):
+            writer.add(step)
+            rows = writer._feed.packer if writer is plain else writer._feed._stage
+            write = rows.write
+            monkeypatch.setattr(rows, "write", lambda *given, w=writer, f=write: w.close() or f(*given))
+            with pytest.raises(replaysvc.Closed):
+                writer.add(step)
+        assert (len(table), plain.position, vector.steps) == (2, 1, 1)
+
+
 LOCKED_AT_EXIT = """
 import sys, threading, time, replaysvc
 from replaysvc.client.transport import grpc_forks

@@ -107,8 +107,7 @@ def test_calls_beyond_the_limit_are_refused_until_one_ends(tmp_path):
         replaysvc.connect(server.address, timeout=60) as store,
         replaysvc.connect(server.address, timeout=0) as impatient,
     ):
-        table = store.create_table("train", 10)
-        writers = [table.writer(worker) for worker in range(3)]
+        writers = [store.create_table(name, 10).writer() for name in "abc"]  # a call for each table
 
         def is_refused():
             with pytest.raises(replaysvc.Unavailable) as refusal:
@@ -117,7 +116,7 @@ def test_calls_beyond_the_limit_are_refused_until_one_ends(tmp_path):
 
         wait_until(is_refused)  # its first try may end before it has connected
         writers.pop().close()
-        assert store.tables() == ["train"]
+        assert store.tables() == ["a", "b", "c"]
 
 
 def test_names_never_become_paths_or_log_markup(tmp_path, caplog):

@@ -10,7 +10,6 @@ import replaysvc
 from replaysvc import InvalidRequest, SchemaError, TableNotFound, dreamer
 from replaysvc.client.write.feed import Feed
 from replaysvc.core import limits
-from replaysvc.v1 import replay_pb2 as pb
 from tests.support.steps import check_streams, make_step, make_steps, write_steps
 from tests.support.waiting import in_background, wait_until
 
@@ -100,11 +99,6 @@ def test_a_sample_waits_only_for_the_writers_that_have_added(monkeypatch):
         assert (len(buffer), len(replay.table)) == (21, 21)
 
 
-def add_field(table, name, default):
-    field = pb.Field(name=name, dtype="float32", default_value=np.float32(default).tobytes())
-    table._link.ask("AddField", pb.AddFieldRequest(table=table.name, field=field))
-
-
 def column(table, stream, name):
     (stop,) = [listed.stop for listed in table.streams() if listed.id == stream]
     return table.read(stream, 0, stop, keys=[name])[name].tolist()
@@ -116,7 +110,7 @@ def test_writers_may_leave_an_added_field_out_or_start_to_give_it(store):
         giving.add({"x": 0})
         silent.add({"x": 0})
         vector.add({"x": [0, 0]})
-        add_field(table, "cost", 0.5)
+        table.add_field("cost", "float32", (), default=0.5)
         for _ in range(2):
             silent.add({"x": 1})
             giving.add({"x": 1, "cost": 2.0})
@@ -145,7 +139,7 @@ def test_replay_buffers_work_on_a_table_with_added_fields(store):
             for buffer in (early, late) if t else (early,):
                 buffer.add([t + 0.0], 0, 0.0, [t + 1.0], False)
                 buffer.add_batch([[t + 0.0]], [0], [0.0], [[t + 1.0]], [False], [False])
-            add_field(table, "cost", 0.5)
+            table.add_field("cost", "float32", (), default=0.5)
         late.flush()
         drawn = early.sample(14, replace=False)
     assert np.array_equal(drawn.obs + 1, drawn.next_obs) and len(table) == 14 + 4

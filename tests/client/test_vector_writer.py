@@ -10,7 +10,6 @@ import pytest
 import replaysvc
 from replaysvc import InvalidRequest, SchemaError, WriteTimeout
 from replaysvc.client.write import vector_feed
-from replaysvc.v1 import replay_pb2 as pb
 from tests.support.interrupts import every_line
 from tests.support.server import ServerProcess
 from tests.support.usage import MiB
@@ -224,15 +223,15 @@ def test_its_steps_fit_a_table_that_was_laid_out_anew(server):
 
 
 def test_it_follows_a_restored_table_into_new_streams(local):
-    table, request = local.create_table("t", 1000), pb.CheckpointRequest(table="t", name="c")
+    table = local.create_table("t", 1000)
     with table.vector_writer(3) as writer, table.writer() as plain:
         player, old = Player(writer), [*writer.streams, plain.stream]
-        for method in ("Checkpoint", "RestoreCheckpoint"):
+        for call in (table.checkpoint, table.restore):
             player.extend(5)
             plain.add({name: value[0] for name, value in steps_at(np.array([9]), np.array([0])).items()})
             for one in (writer, plain):
                 one.flush()
-            table._link.ask(method, request)
+            call("c")
         player.extend(5)
         writer.flush()
         assert not {*writer.streams, plain.stream} & {*old}

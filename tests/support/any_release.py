@@ -45,6 +45,23 @@ def transitions(store):
     buffer.close()
 
 
+def many_workers(store):
+    """Several streams of one process, at a pace that a rate limit sets."""
+    table = store.create_table("paced", 1000, limiter=replaysvc.SamplesPerInsert(1, 10, tolerance=60))
+    with replaysvc.ReplayBuffer(table=table) as buffer:
+        for t in range(10):
+            if hasattr(buffer, "add_batch"):
+                obs = np.full((3, 1), t, np.float32)
+                buffer.add_batch(obs, [t] * 3, [0.0] * 3, obs + 1, [False] * 3, [False] * 3)
+            for env in range(3 if hasattr(buffer, "add_batch") else 0, 5):
+                buffer.add([float(t)], t, 0.0, [t + 1.0], False, env=env)
+    assert sorted((s.worker, s.stop, s.open) for s in table.streams()) == [
+        (f"0/{n}", 11, False) for n in range(5)
+    ]
+    for stream in table.streams():
+        assert table.read(stream, 0, 11)["obs"][:, 0].tolist() == list(range(11))
+
+
 def transfers(store, table, folder):
     for format in ("native", "dreamer"):
         assert export_data(store, folder / format, "train", format=format).steps == 600
@@ -59,6 +76,7 @@ def use(addresses, folder):
         transfers(store, table, folder)
         updates(table)
         transitions(store)
+        many_workers(store)
         table.configure(capacity=100)
         assert store.table("train").settings.capacity == 100 and 0 < len(table) <= 100
         for name in store.tables():

@@ -34,7 +34,9 @@ def main(address):
     logging.basicConfig(stream=sys.stdout, format="%(message)s")
     store = replaysvc.connect(address, timeout=None)
     table, stop = store.create_table("train", 1_000_000), threading.Event()
-    writers = [table.writer(worker) for worker in range(WRITERS)]
+    # A store each, since those of one store would share a call, and the server would have one thread for all.
+    stores = [replaysvc.connect(address, timeout=None) for _ in range(WRITERS)]
+    writers = [own.table("train").writer(worker) for worker, own in enumerate(stores)]
     writing = in_background(write, writers, stop)
     batches = table.batches(2, 2)
     next(batches)

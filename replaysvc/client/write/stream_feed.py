@@ -77,6 +77,9 @@ class StreamFeed(Feed):
             self._start_block()
         self.packer.write(self.position - self._cell[0], step)
         self.position += 1
+        if self.outbox.closing and self.outbox.packed[0] < self.position:  # a signal handler has closed it
+            self.position -= 1
+            return False
         return True
 
     @shield

@@ -238,9 +238,7 @@ class TableSender(RetryLoop):
         if now >= self._send_at:
             self._send_at, self._sending = math.inf, True
             for _ in range(len(self._due)):
-                outbox = self._due.popleft()
-                if (source := self.members.get(outbox)) and not source.pack_due(outbox):
-                    self._due.append(outbox)
+                self._pack(self._due.popleft())
         if self._hurried:
             self._hurried, self._sending = False, True
         while self._errands:
@@ -251,6 +249,13 @@ class TableSender(RetryLoop):
         self._sending = waiting and (self._sending or self._backlog.waiting_bytes >= SEND_BYTES)
         if self._send_at == math.inf and (self._due or (waiting and not self._sending)):
             self._send_at = now + self._linger
+
+    def _pack(self, outbox: Outbox) -> None:
+        # Memory may be short for one large writer only. It keeps its steps, and its own calls raise.
+        with contextlib.suppress(MemoryError):
+            if (source := self.members.get(outbox)) is None or source.pack_due(outbox):
+                return
+        self._due.append(outbox)
 
     def _note_errand(self, outbox: Outbox) -> None:
         if outbox not in self.members:

@@ -92,9 +92,17 @@ class VectorFeed(Feed):
                 _MAX_STAGE_BYTES // max(1, schema.step_bytes),
             ),
         )
+        self._free_stage(schema)
+
+    def _free_stage(self, schema: Schema) -> None:
         stage = _Stage(schema, 0)
         stage.before = self.taken
         self._stage = stage
+
+    def _seal(self) -> None:
+        super()._seal()
+        if self.schema is not None:
+            self._free_stage(self.schema)
 
     # Taking steps
 
@@ -118,14 +126,14 @@ class VectorFeed(Feed):
         for rows in groups:
             at = stage.write(at, rows)
         stage.count = at
-        return True
+        return stage is self._stage or stage.packed == at  # or a signal handler has closed it meanwhile
 
     @shield
     def _make_room(self, count: int, timeout: float) -> None:
         self._wait_for(self._can_take, timeout)
         with self.lock:
             assert self._stage is not None
-            if self._stage.count + count > self._stage.limit:
+            if not self._closing and self._stage.count + count > self._stage.limit:
                 self._start_stage(count)
 
     @shield
