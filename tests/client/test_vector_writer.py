@@ -11,7 +11,6 @@ import replaysvc
 from replaysvc import InvalidRequest, SchemaError, WriteTimeout
 from replaysvc.client.write import vector_feed
 from tests.support.interrupts import every_line
-from tests.support.server import ServerProcess
 from tests.support.usage import MiB
 from tests.support.vectors import Player, arrivals, check_vector, steps_at
 from tests.support.waiting import wait_until
@@ -177,32 +176,6 @@ def test_it_carries_on_after_a_kill_in_bounded_memory(server, monkeypatch):
         assert large.stats()["inserted"] == other.steps
         last = other.steps // 4096
         assert np.array_equal(large.read(other.streams[-1], last - 1, last)["x"][0], frames[-1])
-
-
-def test_shards_share_the_environments_and_one_may_come_back_empty(tmp_path, caplog):
-    with ServerProcess(tmp_path / "a") as a, ServerProcess(tmp_path / "b") as b:
-        a, b = sorted([a, b], key=lambda server: server.address)
-        with (
-            replaysvc.connect([a.address, b.address], timeout=60) as store,
-            replaysvc.connect(a.address) as one,
-        ):
-            table = store.create_table("t", 10_000)
-            player = Player(table.vector_writer(5))
-            player.extend(40)
-            player.add(np.arange(5) != 2)
-            player.writer.flush()
-            check_vector(table, player)
-            assert [stream.worker for stream in one.table("t").streams()] == ["0/0", "0/2", "0/4"]
-
-            b.kill()
-            b.data.rename(tmp_path / "gone")
-            player.add()
-            wait_until(lambda: len(one.table("t")) == 125)  # the dead shard holds up no other
-            b.start()
-            player.writer.close(60)
-            wait_until(lambda: not table.stats()["shards_down"])
-            check_vector(table, player, starts=[0, 41, 0, 41, 0])
-    assert "82 flushed steps of worker 0" in caplog.text
 
 
 def test_its_steps_fit_a_table_that_was_laid_out_anew(server):

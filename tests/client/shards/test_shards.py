@@ -11,6 +11,7 @@ import pytest
 import replaysvc
 from tests.support.statistics import assert_frequencies
 from tests.support.steps import check_streams, check_windows, make_step, make_steps, write_steps
+from tests.support.vectors import Player, check_vector
 from tests.support.waiting import in_background, wait_until
 
 LENGTHS = {0: 60, 1: 12, 2: 25, 3: 9}  # by worker; 0 and 3 share a shard
@@ -228,3 +229,25 @@ def test_without_replacement_counts_only_what_has_a_chance_on_any_shard(shards):
         buffer.sample(6, replace=False)
     with pytest.raises(replaysvc.NotEnoughData, match="longest episode has 11"):
         table.sample(1, 12, within_episode=True, timeout=0)
+
+
+def test_a_vector_writer_deals_out_its_environments_and_outlives_a_shard(shards, servers, tmp_path, caplog):
+    table = shards.create_table("t", 10_000)
+    player = Player(table.vector_writer(7))
+    player.extend(40)
+    player.add(np.arange(7) != 2)
+    player.writer.flush()
+    check_vector(table, player)
+    assert [steps_on(server) for server in servers] == [123, 82, 81]
+
+    servers[1].kill()
+    servers[1].data.rename(tmp_path / "gone")
+    try:
+        player.add()
+        wait_until(lambda: steps_on(servers[0]) == 126)  # the dead shard holds up no other
+    finally:
+        servers[1].start()
+    player.writer.close(60)
+    wait_until(lambda: not table.stats()["shards_down"])
+    check_vector(table, player, starts=[0, 41, 0, 0, 41, 0, 0])
+    assert "82 flushed steps of worker 0" in caplog.text
