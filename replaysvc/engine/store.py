@@ -299,14 +299,23 @@ class Engine:
         with self._lock:
             table = self.table(name)
             state, reason = table.state, Unavailable(f"The {table.state.label} is being restored.")
+            failure = None
             with self.update_gate.gen_wlock(), table.maintainer.paused():
                 snapshot = table.checkpoints.load(checkpoint)
                 table.maintainer.committer.sync()
                 with state.locks.mutex:
-                    state.manifest.replace(table.checkpoints.restored(snapshot))
+                    try:
+                        state.manifest.replace(table.checkpoints.restored(snapshot))
+                    except OSError as error:
+                        if not state.manifest.in_doubt:
+                            raise
+                        failure = error  # only the folder can tell which manifest counts
                     state.end(reason)
             table.abandon(reason)
             self._reopen(table)
+            if failure and self._tables[name].state.files.era == state.files.era:
+                raise failure
+            self._tables[name].maintainer.committer.sync()
             logger.info("%s: restored to checkpoint %s", state.label, quoted(checkpoint))
             return self._tables[name]
 

@@ -5,7 +5,7 @@ import errno
 import threading
 import weakref
 from collections import OrderedDict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from replaysvc.codec import Bytes
 from replaysvc.storage.filesystem import NO_LINKS, File, FileSystem
@@ -99,14 +99,22 @@ class Directory:
 
     def write_whole(self, name: str, pieces: Sequence[Bytes]) -> None:
         """Replace a file all at once. It is durable after the next `sync`."""
-        try:
-            file = self.create(name + TEMPORARY)
-            file.write(0, pieces)
-            file.sync()
+        with self.drafts([name], pieces):
             self.rename(name + TEMPORARY, name)
+
+    @contextlib.contextmanager
+    def drafts(self, names: Sequence[str], pieces: Sequence[Bytes]) -> Iterator[None]:
+        """Write and sync the same bytes under each temporary name, for the block to rename."""
+        try:
+            for name in names:
+                file = self.create(name + TEMPORARY)
+                file.write(0, pieces)
+                file.sync()
+            yield
         except OSError:
-            with contextlib.suppress(OSError):
-                self.remove(name + TEMPORARY)
+            for name in names:
+                with contextlib.suppress(OSError):
+                    self.remove(name + TEMPORARY)
             raise
 
     def rename(self, source: str, target: str) -> None:

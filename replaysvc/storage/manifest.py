@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from replaysvc.storage import format, names, records
 from replaysvc.storage.arrays import MALFORMED
-from replaysvc.storage.directory import Directory
+from replaysvc.storage.directory import TEMPORARY, Directory
 from replaysvc.storage.edit import Edit
 from replaysvc.storage.format import LOST_FILE, Damage
 from replaysvc.storage.records import Entry
@@ -77,6 +77,7 @@ class Manifest:
         entries, self._number = found or Copies()
         self._unconfirmed = () if durable else entries
         self._outdated = not entries
+        self.in_doubt = False  # a replacement has failed, and may have taken effect even so
         self.size = records.HEADER_BYTES + sum(entry.size for entry in entries)  # of each copy
         self.snapshot_size = records.HEADER_BYTES + sum(entry.size for entry in entries[:1])
 
@@ -101,10 +102,14 @@ class Manifest:
         self._unconfirmed, self._outdated = (), False
 
     def _write(self, entries: Sequence[Entry]) -> None:
-        for name in names.MANIFESTS:
-            size = records.write_file(self._directory, name, format.MANIFEST, entries)
+        pieces = records.whole_file(format.MANIFEST, entries)
+        with self._directory.drafts(names.MANIFESTS, pieces):
+            self.in_doubt = True
+            for name in names.MANIFESTS:
+                self._directory.rename(name + TEMPORARY, name)
         self._directory.sync()
-        self.size, self.snapshot_size = size, records.HEADER_BYTES + entries[0].size
+        self.size, self.snapshot_size = sum(map(len, pieces)), records.HEADER_BYTES + entries[0].size
+        self.in_doubt = False
 
     def append(self, edit: Edit) -> None:
         if self.broken:

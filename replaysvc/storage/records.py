@@ -77,9 +77,13 @@ def append(file: File, offset: int, entries: Sequence[Entry]) -> int:
 
 def write_file(directory: Directory, name: str, kind: bytes, entries: Sequence[Entry]) -> int:
     """Make or replace a file all at once, and return its size. It is durable after the directory's sync."""
+    directory.write_whole(name, pieces := whole_file(kind, entries))
+    return sum(map(len, pieces))
+
+
+def whole_file(kind: bytes, entries: Sequence[Entry]) -> list[Bytes]:
     pieces, size = _framed(HEADER_BYTES, entries)
-    directory.write_whole(name, [header(kind, size), *pieces])
-    return size
+    return [header(kind, size), *pieces]
 
 
 def _framed(offset: int, entries: Sequence[Entry]) -> tuple[list[Bytes], int]:

@@ -1,9 +1,10 @@
 """A kill or a power cut at every disk call, on a simulated disk."""
 
-import itertools
+import random
 
 import pytest
 
+from tests.support import specimen
 from tests.support.disk_faults import check_disk, crash_everywhere, record_crashes
 from tests.support.promises import InspectedStore
 from tests.support.simulated_disk import SimulatedDisk
@@ -12,9 +13,11 @@ from tests.support.workloads import WORKLOADS, Player, no_background_work  # noq
 pytestmark = pytest.mark.usefixtures("no_background_work")
 
 REACHES = {
-    "eviction": ["rename -0.chunk.tmp", "remove -0.chunk", "rename log.tmp"],
-    "write_back": ["sync -0.patch", "rename -1.chunk.tmp", "remove -0.patch", "remove -1.patch"],
-    "reservoir": ["sync -0.patch", "remove -0.chunk"],
+    "eviction": ["sync .segment", "remove .segment", "rename wal.tmp", "sync manifest-copy"],
+    "write_back": ["sync .patch", "remove .patch"],
+    "reservoir": ["sync .patch", "sync .segment"],
+    "environments": ["remove .segment"],
+    "checkpoints": ["rename .checkpoint.tmp", "rename .priorities.tmp", "link .patch", "remove .checkpoint"],
     "tables": ["rename meta.tmp", "remove meta"],
 }
 
@@ -27,22 +30,18 @@ def test_every_promise_holds_after_a_crash_at_any_call(tmp_path, workload):
         assert any(call.startswith(f"{kind} ") and call.endswith(ending) for call in calls), (kind, ending)
 
 
-def test_recovery_keeps_a_folded_chunk_until_its_successor_is_durable(tmp_path):
-    player = Player(SimulatedDisk(tmp_path))
-    crashes = record_crashes(player.disk, lambda: player.promises)
-    with player.store:
-        for line in WORKLOADS["write_back"][:7]:
-            player.play(line)
-    renamed = next(
-        n for n, (call, *_) in enumerate(crashes) if call.startswith("rename") and "-1.chunk" in call
-    )
-    _, killed, promises = crashes[renamed + 1]
-    in_recovery = record_crashes(killed, lambda: promises)
-    InspectedStore(tmp_path, killed).close()
-    removals = [disk for call, disk, _ in in_recovery if call.startswith("remove")]
-    assert len(removals) == 2
-    for pattern in itertools.product([False, True], repeat=3):
-        check_disk(removals[1].power_cut(itertools.cycle(pattern).__next__), promises, pattern)
+def test_an_upgrade_survives_a_crash_at_any_call(tmp_path):
+    disk, rng = SimulatedDisk.holding(tmp_path, specimen.read_files(specimen.folder(1))), random.Random(0)
+    promises = {"main": specimen.PROMISE}
+    crashes = record_crashes(disk, lambda: promises)
+    InspectedStore(tmp_path, disk).close()
+    assert sum(call.startswith("remove") and call.endswith(".chunk") for call, *_ in crashes) == 5
+    for call, killed, _ in crashes:
+        for crashed in (killed.killed(), killed.power_cut(lambda: rng.random() < 0.6)):
+            check_disk(crashed, promises, call)
+            assert not [
+                name for name in crashed.files() if name.endswith((".chunk", "/log")) or "damaged" in name
+            ]
 
 
 def test_the_check_notices_a_disk_that_ignores_fsync(tmp_path, monkeypatch):

@@ -4,8 +4,9 @@ import errno
 
 import pytest
 
-from replaysvc import StorageError
+from replaysvc import StorageError, Unavailable
 from replaysvc.storage import records
+from replaysvc.storage.reading import Reader
 from tests.support.disk_faults import check_disk, fail_everywhere
 from tests.support.promises import InspectedStore
 from tests.support.simulated_disk import SimulatedDisk
@@ -67,12 +68,12 @@ def test_a_flush_raises_for_as_long_as_fsync_fails(player):
 def test_records_of_a_failed_append_never_follow_newer_ones(player):
     state = player.store.engine.table("main").state
     old, new = records.Entry(b"old", [bytes(600)]), records.Entry(b"new", [bytes(600)])
-    fail_in_turn(player.disk, ("write", "log", False), ("write", "log", True))
+    fail_in_turn(player.disk, ("write", "wal", False), ("write", "wal", True))
     with state.locks.mutex:
         with pytest.raises(OSError, match="Input/output"):
             state.log.append([old] * 4)
         state.log.append([new])
-    labels = [label for label, _ in records.salvage(state.directory.open_once("log"), 0)]
+    labels = [label[4:] for label, _ in records.salvage(state.directory.open_once("wal"), 0)]
     assert labels[-1] == b"new"
     assert b"old" not in labels
 
@@ -86,14 +87,12 @@ def test_an_fsync_that_fails_while_a_torn_patch_is_cut_is_remembered(player):
     check_after(player.disk.power_cut(), player)
 
 
-def test_a_generation_whose_directory_sync_failed_cannot_hide_later_updates(player):
-    steps = fail_in_turn(
-        player.disk, ("rename", "-1.chunk", False), ("sync_directory", "", True), ("remove", "-1.chunk", True)
-    )
-    player.update(0, 0, 24)
+def test_a_compaction_whose_commit_failed_cannot_hide_later_updates(player):
+    """The first copy of the manifest has the edit, which says that the patch is gone."""
+    steps = fail_in_turn(player.disk, ("sync", "manifest-copy", True))
     table = player.store.engine.table("main")
     with pytest.raises(OSError, match="Input/output"):
-        table.patching.compact(table.state.contents.streams[0].chunks.first_from(0))
+        table.patching.compact(next(iter(table.state.contents.stored.patches)), force=True)
     assert not steps
     player.update(0, 4, 6)
     table.patching.flush(compact=False)
@@ -111,3 +110,56 @@ def test_rows_whose_fsync_failed_in_an_earlier_process_are_written_again(player)
     player.store = InspectedStore(disk.path, disk)
     player.flush()
     check_after(disk.power_cut(lambda: True), player)
+
+
+def test_a_restore_that_cannot_reopen_its_table_is_not_undone_at_the_close(player):
+    player.checkpoint("a")
+    player.write(0, 9)
+    player.close_writer(0)
+    fail_in_turn(player.disk, ("rename", "manifest-copy", False), ("open", "wal", True))
+    with pytest.raises(StorageError):
+        player.store.table("main").restore("a")
+    player.promises["main"] = player.promises["main"].checkpoints["a"]
+    check_after(player.disk, player)
+
+
+def test_a_compaction_under_way_does_not_land_on_a_restored_table(player, monkeypatch):
+    player.checkpoint("a")
+    player.update(0, 0, 24)
+    player.write(0, 9)
+    player.close_writer(0)
+    table, blocks = player.store.engine.table("main"), Reader.blocks
+
+    def restore_meanwhile(*arguments):
+        monkeypatch.undo()
+        read = blocks(*arguments)
+        player.store.engine.restore_checkpoint("main", "a")
+        player.promises["main"] = player.promises["main"].checkpoints["a"]
+        return read
+
+    patch = next(iter(table.state.contents.stored.patches))
+    monkeypatch.setattr(Reader, "blocks", restore_meanwhile)
+    with pytest.raises(Unavailable, match="being restored"):
+        table.patching.compact(patch, force=True)
+    check_after(player.disk.killed(), player)
+
+
+def test_a_checkpoint_leaves_out_the_torn_end_of_a_patch(player):
+    name = next(name for name in player.disk.files() if name.endswith(".patch"))
+    files = player.disk.killed().files()
+    player.store.close()
+    player.disk = SimulatedDisk.holding(player.disk.path, files | {name: files[name] + b"torn"})
+    player._writers = {}
+    for _ in range(2):
+        player.restart()
+    player.checkpoint("a")
+    check_after(player.disk.killed(), player)
+
+
+def test_a_restore_that_the_disk_refuses_does_not_take_effect_later(player):
+    player.checkpoint("a")
+    player.write(0, 9)
+    fail_in_turn(player.disk, ("write", "manifest-copy.tmp", True))
+    with pytest.raises(StorageError):
+        player.store.table("main").restore("a")
+    check_after(player.disk.killed(), player)

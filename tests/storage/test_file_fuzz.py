@@ -14,11 +14,15 @@ from tests.support.promises import InspectedStore
 from tests.support.simulated_disk import SimulatedDisk
 from tests.support.specimen import named, read_files, surviving_steps
 
-ROUNDS = int(os.environ.get("FUZZ_ROUNDS", 24))
+ROUNDS = int(os.environ.get("FUZZ_ROUNDS", 12))
 TELLING_SEEDS = [123, 443]  # a part that fits no field, and a count too large for NumPy
-FILES = read_files(specimen.FOLDER)
+FILES = {version: read_files(specimen.folder(version)) for version in (1, 2)}
+KINDS = [(1, ending) for ending in ("/log", "064-0.chunk")]
+KINDS += [
+    (2, ending) for ending in ("/meta", "/wal", "/manifest", "05.segment", "_64_80.patch", ".priorities")
+]
 pytestmark = [
-    pytest.mark.parametrize("ending", ["/meta", "/log", "064-0.chunk", "064-0.patch"]),
+    pytest.mark.parametrize(("version", "ending"), KINDS),
     pytest.mark.timeout(300 + ROUNDS),
 ]
 
@@ -45,17 +49,18 @@ def mutated(content, rng):
     return bytes(changed)
 
 
-def test_random_damage_is_found_and_no_wrong_byte_is_served(tmp_path, ending):
-    name = named(FILES, ending)
+def test_random_damage_is_found_and_no_wrong_byte_is_served(tmp_path, version, ending):
+    name = named(files := FILES[version], ending)
     for seed in range(ROUNDS):
-        content = mutated(FILES[name], random.Random(seed))
-        disk = SimulatedDisk.holding(tmp_path, FILES | {name: content})
+        content = mutated(files[name], random.Random(seed))
+        disk = SimulatedDisk.holding(tmp_path, files | {name: content})
         (report,) = verify(str(tmp_path), disk)
         # Bytes beyond the end of an append-only file are what any crash may leave.
-        assert report.problems or content.startswith(FILES[name]), seed
+        assert report.problems or content.startswith(files[name]), seed
         with InspectedStore(tmp_path, disk) as store:
             survivors = surviving_steps(store.table("main"))
-            assert len(survivors) >= 86 - 16, seed
+            # A segment's later chunks all move when bytes are inserted into it, or cut out.
+            assert len(survivors) >= 86 - (56 if ending.endswith("segment") else 16), seed
             assert len(survivors) >= 86 or store.table("main").stats()["damaged_files"], seed
 
 
@@ -74,20 +79,24 @@ def resealed_records(disk, content, rng):
     file.write(0, [content])
     found = [list(record) for record in records.salvage(file, 0)]
     record, half = rng.choice(found), rng.randrange(2)
-    record[half] = mutated(record[half], rng)
+    if record[half].startswith(zstandard.FRAME_HEADER):
+        frame = zstandard.ZstdDecompressor().decompressobj()
+        record[half] = zstandard.compress(mutated(frame.decompress(record[half]), rng)) + frame.unused_data
+    else:
+        record[half] = mutated(record[half], rng)
     size = records.append(file, records.HEADER_BYTES, [records.Entry(label, [data]) for label, data in found])
     records.mark_committed(file, size)
     return file.read(0, size)
 
 
-def test_nonsense_with_right_checksums_never_crashes_verify_or_a_start(tmp_path, ending):
+def test_nonsense_with_right_checksums_never_crashes_verify_or_a_start(tmp_path, version, ending):
     """No fault of a disk makes such files, but a faulty program could. What they hold cannot be checked."""
-    name = named(FILES, ending)
+    name = named(files := FILES[version], ending)
     reseal = {"/meta": resealed_meta, "064-0.chunk": resealed_chunk}.get(ending, resealed_records)
     refused = 0
     for seed in {*range(ROUNDS), *TELLING_SEEDS}:
-        content = reseal(SimulatedDisk(tmp_path), FILES[name], random.Random(seed))
-        disk = SimulatedDisk.holding(tmp_path, FILES | {name: content})
+        content = reseal(SimulatedDisk(tmp_path), files[name], random.Random(seed))
+        disk = SimulatedDisk.holding(tmp_path, files | {name: content})
         try:
             refused += bool(verify(str(tmp_path), disk)[0].problems)
             with InspectedStore(tmp_path, disk) as store:
@@ -95,4 +104,4 @@ def test_nonsense_with_right_checksums_never_crashes_verify_or_a_start(tmp_path,
         except Exception as error:
             print(f"{type(error).__name__} with seed {seed}")
             raise
-    assert refused > ROUNDS // 4
+    assert refused

@@ -6,7 +6,7 @@ import random
 from collections import Counter
 
 from replaysvc import StorageFull
-from tests.support.promises import InspectedStore, check_store, versioned_steps
+from tests.support.promises import InspectedStore, check_checkpoints, check_store, versioned_steps
 from tests.support.simulated_disk import SimulatedDisk
 from tests.support.workloads import WORKLOADS, Player
 
@@ -35,6 +35,7 @@ def check_disk(disk, promises, where):
     try:
         with InspectedStore(disk.path, disk) as store:
             check_store(store, promises)
+            check_checkpoints(store, promises)
     except BaseException as error:
         print(f"{type(error).__name__} after {where}")
         raise
@@ -42,7 +43,10 @@ def check_disk(disk, promises, where):
 
 def _write_more(store, promises):
     promise = promises["main"]
-    promise.order = promise.order[: store.table("main").stats()["inserted"]]
+    inserted = store.table("main").stats()["inserted"]
+    if promise.or_else and inserted == len(promise.or_else.order):
+        promise = promises["main"] = promise.or_else.copy()
+    promise.order, promise.or_else = promise.order[:inserted], None
     promise.streams[99] = (writer := store.table("main").writer(99, timeout=60)).stream
     promise.order += [(99, position) for position in range(9)]
     with writer:

@@ -4,6 +4,7 @@ Steps have two mutable fields, `latent` and `version`, that always belong togeth
 rewrite to version v also sets the priority to v + 1. So a torn or stale value shows.
 """
 
+import dataclasses
 from collections import Counter
 from dataclasses import dataclass, field
 
@@ -72,15 +73,25 @@ class Promise:
     flushed_versions: dict = field(default_factory=dict)  # (worker, position): version
     newest_version: int = 0
     sampled: tuple = (0, float("inf"))  # at least, at most
+    checkpoints: dict = field(default_factory=dict)  # name: what a restore must give
+    or_else: "Promise | None" = None  # while a restore is under way
 
     def copy(self):
         return Promise(**{k: v.copy() if isinstance(v, dict | list) else v for k, v in vars(self).items()})
 
 
+def _number(worker):
+    """Environment 2 of the vector writer 10 writes the steps of worker 12."""
+    return sum(map(int, str(worker).split("/")))
+
+
 def check_table(store, name, promise):
     """Nothing may be writing to the table."""
     table, state = store.table(name), store.engine.table(name).state
-    stats, settings, streams = table.stats(), table.settings, table.streams()
+    stats, settings = table.stats(), table.settings
+    streams = [dataclasses.replace(stream, worker=_number(stream.worker)) for stream in table.streams()]
+    if promise.or_else and stats["inserted"] == len(promise.or_else.order):
+        promise = promise.or_else
     assert (stats["damaged_files"], stats["lost_steps"]) == (0, 0)
     assert settings.capacity in promise.capacities
     inserted = stats["inserted"]
@@ -148,3 +159,10 @@ def check_store(store, promises):
     assert required <= set(store.tables()) <= set(promises)
     for name in store.tables():
         check_table(store, name, promises[name])
+
+
+def check_checkpoints(store, promises):
+    """It restores each in turn, so it comes last."""
+    for name, promise in promises["main"].checkpoints.items() if "main" in promises else ():
+        store.table("main").restore(name)
+        check_table(store, "main", promise)

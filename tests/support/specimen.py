@@ -1,7 +1,7 @@
 """A small data directory with every kind of file, as a kill just after a flush leaves it.
 
-The copy under tests/formats/ was written by format version 1 and must never be made again:
-it stands for users' data. For a new version, `python -m tests.support.specimen DIR` writes another.
+Each copy under tests/formats/ was written by that format version, and stands for users' data: once its
+version is released, it must never be made again. `python -m tests.support.specimen DIR` writes another.
 """
 
 import sys
@@ -12,12 +12,11 @@ from replaysvc import InvalidRequest, Prioritized, Reservoir, SamplesPerInsert
 from replaysvc.core import stream_keys
 from replaysvc.engine.write import imports
 from replaysvc.v1 import replay_pb2 as pb
-from tests.support.promises import MUTABLE, check_sample, check_whole_values, steps_of
+from tests.support.promises import MUTABLE, Promise, check_sample, check_whole_values, steps_of
 from tests.support.simulated_disk import SimulatedDisk
 from tests.support.steps import assert_steps
 from tests.support.workloads import Player
 
-FOLDER = Path(__file__).parents[1] / "formats" / "1"
 OPTIONS = {
     "mutable": MUTABLE,
     "selector": Prioritized(initial=1),
@@ -38,12 +37,22 @@ SCRIPT = [
     ("flush",),
     ("write", 0, 2),
 ]
+# In place of the first write, for the kinds of file that format 1 did not have.
+WITH_A_CHECKPOINT = [("write", 0, 16), ("checkpoint", "early"), ("write", 0, 85)]
 VERSIONS = {
     (worker, position): version
     for version, (worker, start, stop) in enumerate(UPDATES, 1)
     for position in range(start, stop)
 }
 PLAN = pb.ImportPlan(token=stream_keys.for_import(bytes(16)), keys=bytes(16), lengths=[7])
+
+
+_ORDER = [(0, t) for t in range(101)] + [(1, t) for t in range(7)] + [(0, 101), (0, 102)]
+PROMISE = Promise(True, (70,), {0: 0, 1: 1}, {0: 103, 1: 7}, _ORDER, VERSIONS, 4, (6, 6))
+
+
+def folder(version):
+    return Path(__file__).parents[1] / "formats" / str(version)
 
 
 def read_files(path):
@@ -88,7 +97,7 @@ def main(target):
     with tempfile.TemporaryDirectory() as path:
         player = Player(SimulatedDisk(path))
         with player.store:
-            for line in SCRIPT:
+            for line in SCRIPT[:1] + WITH_A_CHECKPOINT + SCRIPT[2:]:
                 player.play(line)
             imports.write(player.store.engine.table("main").state.directory, {PLAN.token: PLAN})
             write_files(Path(target), player.disk.killed().files())

@@ -1,11 +1,13 @@
 """Short scripts that reach every kind of disk write, and the client that plays them."""
 
 import contextlib
+import dataclasses
 from unittest import mock
 
+import numpy as np
 import pytest
 
-from replaysvc import Prioritized, Reservoir, SamplesPerInsert, StorageError, TableNotFound
+from replaysvc import InvalidRequest, Prioritized, Reservoir, SamplesPerInsert, StorageError, TableNotFound
 from replaysvc.engine.maintenance.maintainer import Maintainer
 from replaysvc.engine.write.patching import Patching
 from tests.support.promises import MUTABLE, InspectedStore, Promise, rewrite, steps_of, versioned_steps
@@ -53,6 +55,25 @@ WORKLOADS = {
         ("write", 0, 22),
         ("restart",),
         ("write", 2, 9),
+    ],
+    "environments": [
+        ("create", "main", 60, {"chunk_size": 8}),
+        ("write_together", 10, 3, 4),
+        ("write_together", 10, 3, 14),
+        ("write", 0, 70),
+        ("write_together", 10, 3, 30),  # enough is evicted that a segment is compacted
+    ],
+    "checkpoints": [
+        ("create", "main", 30, {"chunk_size": 16, "mutable": MUTABLE, "selector": Prioritized(initial=1)}),
+        ("write", 0, 20),
+        ("update", 0, 2, 5),
+        ("checkpoint", "a"),
+        ("update", 0, 3, 7),
+        ("write", 0, 40),
+        ("fork", "other", "a"),
+        ("restore", "a"),
+        ("update", 0, 4, 6),
+        ("delete_checkpoint", "a"),
     ],
     "tables": [
         ("create", "main", 40, {"chunk_size": 12}),
@@ -124,6 +145,46 @@ class Player:
         self._persist(writer.extend, versioned_steps(worker, start, stop))
         self._persist(writer.flush)
         promise.flushed[worker], promise.sampled = stop, (promise.sampled[1],) * 2
+
+    def write_together(self, worker, environments, count):
+        """Each environment counts as a worker of its own."""
+        promise, workers = self.promises["main"], range(worker, worker + environments)
+        if worker not in self._writers:
+            table = self.store.table("main")
+            self._writers[worker] = self._persist(table.vector_writer, environments, worker, timeout=60)
+            promise.streams |= dict(zip(workers, self._writers[worker].streams, strict=True))
+        start = promise.flushed.get(worker, 0)
+        promise.order += [(one, position) for position in range(start, start + count) for one in workers]
+        each = [versioned_steps(one, start, start + count) for one in workers]
+        steps = {name: np.stack([one[name] for one in each], axis=1) for name in each[0]}
+        self._persist(self._writers[worker].extend, steps)
+        self._persist(self._writers[worker].flush)
+        promise.flushed |= dict.fromkeys(workers, start + count)
+
+    def checkpoint(self, name):
+        self._persist(self.store.table("main").checkpoint, name)
+        promise = self.promises["main"]
+        promise.flushed_versions |= self._unflushed
+        promise.checkpoints[name] = dataclasses.replace(promise.copy(), checkpoints={})
+
+    def delete_checkpoint(self, name):
+        del self.promises["main"].checkpoints[name]
+        with contextlib.suppress(InvalidRequest):  # after an error, it may be gone
+            self._persist(self.store.table("main").delete_checkpoint, name)
+
+    def restore(self, name):
+        self._close_writers()
+        promise = self.promises["main"]
+        promise.or_else = restored = promise.checkpoints[name].copy()
+        restored.checkpoints, self._unflushed = promise.checkpoints, {}
+        self._persist(self.store.table("main").restore, name)
+        self.promises["main"] = restored
+
+    def fork(self, name, checkpoint):
+        promise = self.promises[name] = self.promises["main"].checkpoints[checkpoint].copy()
+        promise.must_exist = False
+        self._persist(self.store.table("main").fork, name, checkpoint)
+        promise.must_exist = True
 
     def close_writer(self, worker):
         self._persist(self._writers.pop(worker).close)

@@ -91,9 +91,16 @@ def lose_chunks(state: TableState, rows: Array) -> None:
 def lose_ranges(state: TableState, numbers: Array, starts: Array, stops: Array) -> None:
     index = state.contents.index
     (slots, starts, stops), cost = state.contents.lose(index.slots(numbers), starts, stops)
-    lost = np.zeros(len(slots), CHUNK)
-    lost["stream"], lost["start"], lost["steps"] = index.numbers[slots], starts, stops - starts
-    _record(state, lost, cost)
+    bar_ranges(state, index.numbers[slots], starts, stops)
+    state.counters.lost_steps += cost
+
+
+@requires("mutex")
+def bar_ranges(state: TableState, numbers: Array, starts: Array, stops: Array) -> None:
+    """No start may bring back steps of these ranges, which the table no longer stores."""
+    lost = np.zeros(len(numbers), CHUNK)
+    lost["stream"], lost["start"], lost["steps"] = numbers, starts, stops - starts
+    _record(state, lost, 0)
 
 
 def _record(state: TableState, lost: Array, cost: int) -> None:

@@ -83,6 +83,7 @@ def tidy(state: TableState, found: Found) -> None:
 
 def _files(found: Found) -> Files:
     files, stored = Files(), found.stored
+    damaged = set(stored.lost["segment"].tolist())
     files.era, files.lost = found.log.era, stored.lost
     files.next_number = 1 + max(
         stored.facts.get("next_file", 0),
@@ -92,7 +93,8 @@ def _files(found: Found) -> Files:
     )
     for number, entry in stored.segments.items():
         assert entry is not None
-        files.add_segment(number, Segment(found.directory, entry))
+        files.add_segment(number, segment := Segment(found.directory, entry))
+        segment.damaged = number in damaged
     files.set_checkpoints({name: Checkpoint(*rest) for name, rest in found.checkpoints.items()})
     return files
 

@@ -81,7 +81,7 @@ class Streams:
         """The slot of the newest stream with each key, or 0. It looks at every stream, but briefly."""
         numbers, whole = self._index.numbers, f"V{stream_keys.SIZE}"
         near = np.isin(self.keys.view(np.uint64)[:, 0], keys.view(np.uint64)[:, 0]).nonzero()[0]
-        near = near[numbers[near] >= 0]
+        near = near[self._index.slots(numbers[near]) == near]  # slots that are not in use have zeros
         near = near[numbers[near].argsort()]
         known = dict(zip(self.keys[near].view(whole).reshape(-1).tolist(), near.tolist(), strict=True))
         return np.array(

@@ -16,6 +16,7 @@ from replaysvc.core.rate_limit import queue_limit
 from replaysvc.core.retry import Deadline
 from replaysvc.core.schema import Array
 from replaysvc.engine.maintenance.maintainer import Maintainer
+from replaysvc.engine.maintenance.quarantine import bar_ranges
 from replaysvc.engine.table import budget
 from replaysvc.engine.table.state import TableState
 from replaysvc.engine.table.waiting import Caller, Waiter
@@ -82,15 +83,17 @@ class Appender:
                 streams, index = contents.streams, contents.index
                 slots[slots == 0] = added = contents.add_streams(new)
                 streams.unsaved[added] = True
-                streams.changed(slots[streams.closed[slots]])
+                reopened = slots[streams.closed[slots]]
+                streams.changed(reopened)
                 streams.closed[slots], streams.holders[slots], streams.last_active[slots] = (
                     False,
                     self._id,
                     time.time(),
                 )
-                if (
-                    ahead := positions > index.next[slots]
-                ).any():  # damage took steps that the writer no longer has
+                if len(reopened):
+                    self._bar_given_up(reopened)
+                ahead = positions > index.next[slots]
+                if ahead.any():  # damage took steps that the writer no longer has
                     contents.skip_to(slots[ahead], positions[ahead])
             if ahead.any():  # before any block that follows the gap
                 self._maintainer.committer.log_changes()
@@ -112,6 +115,15 @@ class Appender:
         rows["worker"] = np.arange(len(openings)).repeat([len(opening.keys) for opening in openings])[new]
         rows["environment"] = np.concatenate([opening.environments for opening in openings])[new]
         return StreamRows(rows, [opening.worker for opening in openings])
+
+    def _bar_given_up(self, slots: Array) -> None:
+        """Closing let go of the start of an unfinished splice, and of its patches. It must not come back."""
+        contents = self._state.contents
+        starts, stops = contents.long_term.held_from(slots), contents.index.first[slots]
+        stored = contents.stored.spans(slots, starts, stops)
+        np.minimum.at(stops, stored.which, stored.starts)
+        if (gone := starts < stops).any():
+            bar_ranges(self._state, contents.index.numbers[slots[gone]], starts[gone], stops[gone])
 
     def _held(self, numbers: Array) -> Array:
         slots = self._state.contents.index.slots(np.unique(numbers))

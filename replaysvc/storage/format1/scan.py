@@ -100,6 +100,8 @@ class _Scan:
         try:
             # A damaged log may have lost the record that listed it.
             return Patch.examine(found.directory, name, entry, durable=expected or bool(found.log.damage))
+        except FileNotFoundError as error:
+            raise format.unreadable(name, error) from None
         except Damage:
             if expected or found.log.damage:
                 raise
