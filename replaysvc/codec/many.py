@@ -19,7 +19,10 @@ _ALWAYS_TRY_BYTES = 32 << 10  # for a part this large, a call to zstd costs litt
 def split(data: Bytes, sizes: Array) -> list[bytes]:
     """Cut `data` into consecutive pieces."""
     ends = sizes.cumsum().tolist()
-    return list(map(bytes(data).__getitem__, map(slice, [0, *ends], ends)))
+    slices = map(slice, [0, *ends], ends)
+    if len(data) > 1 << 20 and not isinstance(data, bytes):  # too large to copy twice
+        return list(map(bytes, map(data.__getitem__, slices)))
+    return list(map(bytes(data).__getitem__, slices))
 
 
 def sizes_of(parts: Sequence[Bytes]) -> Array:

@@ -10,8 +10,8 @@ import time
 
 from replaysvc.core.threads import start_thread
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8  # from malloc.h
-_KEPT_BYTES = 16 << 20
+_M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -2, -3, -8  # from malloc.h
+_KEPT_BYTES = 64 << 20
 _ARENAS = 4  # most allocations are made under the GIL, so more would hardly lessen contention
 _TRIM_SECONDS = 5
 
@@ -23,9 +23,11 @@ def keep_heap_small() -> None:
     if not hasattr(libc, "malloc_trim"):
         return
     libc.mallopt(_M_ARENA_MAX, _ARENAS)
-    # Between trims a reply's buffers are kept, or every batch would fault its pages in anew.
+    # Between trims the memory of requests, replies and sealed blocks is kept, or the next ones would
+    # fault their pages in anew.
     libc.mallopt(_M_MMAP_THRESHOLD, _KEPT_BYTES // 2)
-    libc.mallopt(_M_TRIM_THRESHOLD, _KEPT_BYTES)
+    libc.mallopt(_M_TOP_PAD, _KEPT_BYTES)
+    libc.mallopt(_M_TRIM_THRESHOLD, 4 * _KEPT_BYTES)
 
     def trim() -> None:
         while True:
