@@ -23,10 +23,11 @@ MALFORMED = (
 )
 
 _MAX_BYTES = 1 << 34
+_to_json = json.JSONEncoder(separators=(",", ":")).encode
 
 
 def pack(facts: Any, arrays: Sequence[Array] = ()) -> bytes:
-    sections = [json.dumps(facts, separators=(",", ":")).encode(), *(array.tobytes() for array in arrays)]
+    sections = [_to_json(facts).encode(), *(array.tobytes() for array in arrays)]
     return zstd.compress(b"".join((struct.pack(f"<{len(sections)}Q", *map(len, sections)), *sections)), 1)
 
 

@@ -60,7 +60,8 @@ class Blocks(NamedTuple):
 
     def marks(self, flags: Array) -> Array:
         """From FIRST and LAST for each step."""
-        steps = flags.nonzero()[0]
+        if not len(steps := flags.nonzero()[0]):
+            return NO_MARKS
         ends = self.counts.cumsum()
         blocks = ends.searchsorted(steps, "right")
         positions = self.stops[blocks] - ends[blocks] + steps

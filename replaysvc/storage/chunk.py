@@ -5,7 +5,7 @@ read is checked by one CRC call, however many parts it spans. The manifest has t
 """
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -130,15 +130,15 @@ def _pack_arrivals(arrivals: Array, rows: Array, pieces: Array, places: Array) -
 
 
 class SealedChunk:
-    """A chunk whose header has been read. That is done for every window, so it is kept cheap."""
+    """A chunk whose header has been read. In a large table that is done for every window, so it is cheap."""
 
     __slots__ = ("_checksums", "_edges", "_file", "_name", "_offsets", "_origin", "_row", "_start", "columns")
 
-    def __init__(self, file: File, name: str, row: tuple[Any, ...]) -> None:
-        """`row` is its CHUNK, as a tuple."""
+    def __init__(self, file: Callable[[], File], name: str, row: tuple[Any, ...]) -> None:
+        """`row` is its CHUNK, as a tuple. It asks for its `file` at each read, and so keeps none open."""
         _, self._start, steps, _, offset, _, size, checksum, _, _, _ = self._row = row
         self._file, self._name, self._origin = file, name, offset + size
-        header = file.read(offset, size)
+        header = file().read(offset, size)
         if crc32(header) != checksum or len(header) != size or size < 8 or size % 4:
             raise Damage(name, f"has a damaged chunk header at byte {offset}")
         words = memoryview(header).cast("I")
@@ -159,7 +159,7 @@ class SealedChunk:
 
     def _read(self, first: int, last: int) -> bytes:
         offset, size = self._origin + self._offsets[first], self._offsets[last] - self._offsets[first]
-        data = self._file.read(offset, size)
+        data = self._file().read(offset, size)
         if len(data) != size:
             raise Damage(self._name, "is cut short")
         if crc32(data, self._checksums[first]) != self._checksums[last]:
@@ -173,7 +173,9 @@ class SealedChunk:
 
     def will_read(self, column: int, start: int, stop: int) -> None:
         first, last, _ = self._locate(column, start, stop)
-        self._file.will_read(self._origin + self._offsets[first], self._offsets[last] - self._offsets[first])
+        self._file().will_read(
+            self._origin + self._offsets[first], self._offsets[last] - self._offsets[first]
+        )
 
     def arrivals(self) -> Array:
         row, steps = np.array([self._row], CHUNK), self._edges[-1]

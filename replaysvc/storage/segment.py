@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import functools
 import weakref
 from collections.abc import Iterator
 from typing import Any
@@ -17,6 +18,7 @@ from replaysvc.storage.format1.chunk import Format1Chunk
 from replaysvc.storage.records import Entry
 
 _CHUNKS, _INDEX = b"D", b"I"
+_CACHED_HEADERS, _CACHED_HEADER_BYTES = 4096, 4096  # for all stores of a process together
 
 
 class Segment:
@@ -52,7 +54,13 @@ class Segment:
         self.file().will_read(row[4], row[6])
 
     def chunk(self, row: tuple[Any, ...]) -> SealedChunk:
-        return self._reader(self.file(), self.name, row)
+        return _recent_chunk(self, row) if 0 < row[6] <= _CACHED_HEADER_BYTES else self.open(row)
+
+    def open(self, row: tuple[Any, ...]) -> SealedChunk:
+        return self._reader(self.file, self.name, row)
+
+
+_recent_chunk = functools.lru_cache(_CACHED_HEADERS)(Segment.open)
 
 
 class SegmentWriter:

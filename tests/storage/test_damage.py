@@ -235,7 +235,7 @@ def test_recency_stops_drawing_what_damage_took(tmp_path):
         table = store.create_table("main", 1000, chunk_size=128, selector=replaysvc.Recency(0.1))
         write_steps(table, 0, 384)
         table.sample(1, 4)
-        flip_in_chunk(tmp_path, 0, 128, 0)
+        flip_in_chunk(tmp_path, 0, 128)
         for _ in range(3):
             assert not {start for _, start in check_windows(table.sample(200, 4))} & set(range(125, 256))
 

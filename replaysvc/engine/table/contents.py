@@ -159,6 +159,12 @@ class Contents:
         """Let go of the chunks and blocks in these ranges of which nobody holds a step."""
         held_from = self.long_term.held_from(slots)
         for held in (self.stored.chunks, self.stored.head):
+            # Most often even each stream's oldest is still held, and one look at that is enough.
+            oldest = held.lists.low.take(slots)
+            if not (
+                (held.lists.get("stop", oldest) <= held_from) & (oldest < held.lists.high.take(slots))
+            ).any():
+                continue
             found = held.lists.overlapping(slots, starts, stops)
             dead = held.lists.get("stop", found.at) <= held_from.take(found.which)
             if dead.any():

@@ -2,6 +2,7 @@
 
 import json
 import struct
+from collections.abc import Callable
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -78,8 +79,8 @@ def _parse(packed: bytes, lead: int) -> Header:
 class Format1Chunk(SealedChunk):
     __slots__ = ("_arrivals",)
 
-    def __init__(self, file: File, name: str, row: tuple[Any, ...]) -> None:
-        _, self._edges, self._offsets, self._checksums, marks = read_header(file, name)
+    def __init__(self, file: Callable[[], File], name: str, row: tuple[Any, ...]) -> None:
+        _, self._edges, self._offsets, self._checksums, marks = read_header(file(), name)
         self._file, self._name, self._row, self._start, self._origin = file, name, row, row[1], 0
         self.columns = (len(self._offsets) - 1) // (len(self._edges) - 1)
         self._arrivals: Array = marks["arrival"].copy()
