@@ -5,13 +5,12 @@ from collections import OrderedDict
 import numpy as np
 
 from replaysvc.core.policies import Selector
-from replaysvc.core.ranges import spread
 from replaysvc.core.schema import Array
 from replaysvc.core.shape import Shape
 from replaysvc.sampling.index import StepIndex
-from replaysvc.sampling.pages import PAGE, PAGE_NUMBERS, Backlog, Pages, first_steps
+from replaysvc.sampling.page_windows import PageWindows, with_neighbours
+from replaysvc.sampling.pages import PAGE, Backlog, Pages
 from replaysvc.sampling.selectors import make_selector
-from replaysvc.sampling.selectors.protocol import Change
 from replaysvc.sampling.valid import ValidWindows
 
 _PAGES_AT_ONCE = 2048  # bounds the memory of a walk through the pages
@@ -32,6 +31,7 @@ class WindowSet:
         self.valid = ValidWindows(index, shape)
         self.selector = make_selector(selector, self.valid)
         self.backlog: Backlog | None = None
+        self._page_bytes = sum(PAGE * 5 if one.weighs_by_age else 20 for _, one in selector.components())
         self._reach = -(-self.valid.reach // PAGE)  # in pages
         self.valid.refresh()
         if index.pages is not None and not selector.weighs_alike and not selector.consumes:
@@ -40,7 +40,7 @@ class WindowSet:
 
     @property
     def nbytes(self) -> int:
-        weights = self._index.pages.count * PAGE * 8 if self._index.pages and self.backlog else 0
+        weights = self._index.pages.count * self._page_bytes if self._index.pages and self.backlog else 0
         return _SET_OVERHEAD + self.valid.nbytes + weights
 
     def refresh(self) -> None:
@@ -48,7 +48,7 @@ class WindowSet:
         if (backlog := self.backlog) and backlog.keys and self._index.pages:
             keys = np.unique(np.concatenate(backlog.keys))
             backlog.keys, backlog.size = [], 0
-            self._rework(self._index.pages, _with_neighbours(keys, 0, self._reach))
+            self._rework(self._index.pages, with_neighbours(keys, 0, self._reach))
 
     def _rework(self, pages: Pages, keys: Array) -> None:
         extents = pages.extents(keys)
@@ -56,24 +56,9 @@ class WindowSet:
         keys, own = keys[own > 0], own[own > 0]
         stride = max(_PAGES_AT_ONCE, self._reach)
         for first in range(0, len(keys), stride):
-            some = keys[first : first + stride]
-            context = _with_neighbours(some, self._reach, 0)
-            mask = self._mask(some)
-            self.selector.update(
-                Change(own[first : first + stride], mask, pages.pages(context), context.searchsorted(some))
-            )
+            some = slice(first, first + stride)
+            self.selector.update(PageWindows.of(self.valid, keys[some], own[some]))
         self.selector.resum(np.unique(extents))
-
-    def _mask(self, keys: Array) -> Array:
-        """For each page, a row that is True where a valid window ends."""
-        numbers, starts = first_steps(keys)
-        which, lows, highs = self.valid.ends(self._index.slots(numbers), starts, starts + PAGE)
-        origins = which * PAGE - starts[which]
-        edges = np.zeros(len(keys) * PAGE + 1, bool)
-        edges[origins + lows] = True
-        edges[origins + highs] ^= True
-        mask: Array = np.logical_xor.accumulate(edges[:-1])
-        return mask.reshape(-1, PAGE)
 
 
 class WindowSets:
@@ -113,11 +98,3 @@ class WindowSets:
     def _watch(self) -> None:
         if self._index.pages is not None:
             self._index.pages.backlogs = [w.backlog for w in self._sets.values() if w.backlog]
-
-
-def _with_neighbours(keys: Array, before: int, after: int) -> Array:
-    """Sorted page keys, together with their neighbours in the same stream, each once."""
-    low = np.maximum(keys - before, keys & ~PAGE_NUMBERS)
-    high = keys + (after + 1)
-    np.maximum(low[1:], high[:-1], out=low[1:])
-    return spread(low, high - low)

@@ -13,7 +13,7 @@ from replaysvc.core.threads import start_thread
 _M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -2, -3, -8  # from malloc.h
 _KEPT_BYTES = 64 << 20
 _ARENAS = 4  # most allocations are made under the GIL, so more would hardly lessen contention
-_TRIM_SECONDS = 5
+_LOOK_SECONDS, _TRIM_SECONDS = 0.25, 5
 
 
 @functools.cache
@@ -30,8 +30,15 @@ def keep_heap_small() -> None:
     libc.mallopt(_M_TRIM_THRESHOLD, 4 * _KEPT_BYTES)
 
     def trim() -> None:
+        """As soon as a burst of work is over, and now and then while one lasts."""
+        used, waited, owed = 0.0, 0.0, False
         while True:
-            time.sleep(_TRIM_SECONDS)
-            libc.malloc_trim(ctypes.c_size_t(0))
+            time.sleep(_LOOK_SECONDS)
+            before, used, waited = used, time.process_time(), waited + _LOOK_SECONDS
+            busy = used - before > _LOOK_SECONDS / 10
+            if (owed and not busy) or waited >= _TRIM_SECONDS:
+                libc.malloc_trim(ctypes.c_size_t(0))
+                used, waited = time.process_time(), 0.0
+            owed = busy
 
     start_thread("trim", trim)

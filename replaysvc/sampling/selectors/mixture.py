@@ -5,14 +5,15 @@ from collections.abc import Sequence
 import numpy as np
 
 from replaysvc.core.schema import Array
-from replaysvc.sampling.selectors.protocol import Change, Mass, Picks, Rows, WindowSelector
+from replaysvc.sampling.page_windows import PageWindows
+from replaysvc.sampling.selectors.protocol import Mass, Picks, Rows, WindowSelector
 
 
 class MixtureSelector(WindowSelector):
     def __init__(self, components: Sequence[WindowSelector]) -> None:
         self._components = components
 
-    def update(self, change: Change) -> None:
+    def update(self, change: PageWindows) -> None:
         for component in self._components:
             component.update(change)
 

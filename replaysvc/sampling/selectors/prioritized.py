@@ -1,11 +1,14 @@
 """A window's chance follows the priorities of its steps."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from replaysvc.core.policies import Prioritized
 from replaysvc.core.schema import Array
+from replaysvc.sampling.page_windows import PageWindows, with_neighbours
 from replaysvc.sampling.pages import PAGE, enlarge
-from replaysvc.sampling.selectors.protocol import Change, Mass
+from replaysvc.sampling.selectors.protocol import Mass
 from replaysvc.sampling.selectors.uniform import PagedSelector
 from replaysvc.sampling.tree import WeightTree
 from replaysvc.sampling.valid import ValidWindows
@@ -14,35 +17,49 @@ _LARGEST_WEIGHT = 1e280  # so that no sum of finite priorities overflows
 
 
 class PrioritizedSelector(PagedSelector):
-    """It keeps a weight for each window, at its last step. Infinite ones, if any, share all the chance."""
+    """It keeps only each page's sum of weights, and weighs the windows of a drawn page anew.
+
+    So a further window length costs almost no memory. Infinite weights, if any, share all the chance.
+    """
 
     def __init__(self, options: Prioritized, valid: ValidWindows) -> None:
         super().__init__(options, valid)
         self._options = options
         self._span = 1 if valid.shape.frame_stack else valid.shape.length  # the steps whose priorities count
-        self._weights: Array = np.zeros((1, PAGE))
         self._positive: Array = np.zeros(1, np.uint8)  # by page: the windows whose weight is above 0
-        self._finite = WeightTree(self._pages, lambda pages: self._weights[pages])
-        self._infinite = WeightTree(self._pages, lambda pages: np.isinf(self._weights[pages]))
+        self._finite = WeightTree(self._pages, self._weigh_pages)
+        self._infinite = WeightTree(self._pages, lambda pages: np.isinf(self._weigh_pages(pages)))
 
-    def update(self, change: Change) -> None:
-        pages, valid, context, wanted = change
-        assert self._pages.priorities is not None
-        priorities = self._pages.priorities[context].reshape(-1).astype(np.float64)
-        exponent, max_fraction = self._options.exponent, self._options.max_fraction
+    def _powers(self, priorities: Array) -> Array:
+        exponent = self._options.exponent
         with np.errstate(over="ignore"):
-            powers = priorities**exponent
+            powers: Array = priorities.astype(np.float64) ** exponent
         if exponent > 7:
             np.minimum(powers, _LARGEST_WEIGHT, out=powers, where=np.isfinite(priorities))
-        # A share of 0 is left out, since 0 * inf is NaN.
-        blended = np.zeros(len(powers))
-        if max_fraction > 0:
-            blended += max_fraction * _trailing(np.maximum, powers, self._span)
-        if max_fraction < 1:
-            blended += (1 - max_fraction) / self._span * _trailing(np.add, powers, self._span)
-        weights = np.where(valid, blended.reshape(-1, PAGE)[wanted], 0.0)
-        enlarge(self._weights, len(self._pages.keys))
-        self._weights[pages] = weights
+        return powers
+
+    def _blend(self, over_window: Callable[[np.ufunc], Array]) -> Array:
+        """Of each window's largest power and their mean. A share of 0 is left out, since 0 * inf is NaN."""
+        share = self._options.max_fraction
+        mean = (1 - share) / self._span * over_window(np.add) if share < 1 else 0
+        blended: Array = share * over_window(np.maximum) + mean if share > 0 else np.asarray(mean)
+        return blended
+
+    def _weigh(self, windows: PageWindows) -> Array:
+        """A row for each page, with each window's weight at its last step."""
+        assert self._pages.priorities is not None
+        context = with_neighbours(windows.keys, -(-(self._span - 1) // PAGE), 0)
+        powers = self._powers(self._pages.priorities[self._pages.pages(context)].reshape(-1))
+        blended = self._blend(lambda combine: _trailing(combine, powers, self._span))
+        return np.where(windows.valid, blended.reshape(-1, PAGE)[context.searchsorted(windows.keys)], 0.0)
+
+    def _weigh_pages(self, pages: Array) -> Array:
+        keys, firsts, which = np.unique(self._pages.keys[pages], return_index=True, return_inverse=True)
+        weights: Array = self._weigh(PageWindows.of(self._valid, keys, pages[firsts]))[which]
+        return weights
+
+    def update(self, change: PageWindows) -> None:
+        pages, weights = change.pages, self._weigh(change)
         enlarge(self._positive, len(self._pages.keys))
         self._positive[pages] = (weights > 0).sum(axis=1)
         self._finite.set_pages(pages, weights)
@@ -66,7 +83,10 @@ class PrioritizedSelector(PagedSelector):
         return self._ends_at(tree.draw(uniforms)) if tree.total else super()._draw(uniforms)
 
     def _chance(self, ends: Array) -> Array:
-        weights: Array = self._weights.take(self._places_of(ends))
+        assert self._pages.priorities is not None
+        places = self._places_of((ends[:, None] - np.arange(self._span)).reshape(-1))
+        powers = self._powers(self._pages.priorities.take(places)).reshape(len(ends), self._span)
+        weights = self._blend(lambda combine: combine.reduce(powers, axis=1))
         if self._infinite.total:
             return np.isinf(weights) / self._infinite.total
         return weights / self._finite.total if self._finite.total else super()._chance(ends)

@@ -4,15 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
 from replaysvc.core.schema import Array
-
-
-class Change(NamedTuple):
-    """Pages whose windows must be weighed anew."""
-
-    pages: Array
-    valid: Array  # a row for each of them, which is True where a valid window ends
-    context: Array  # those pages together with the earlier ones that their windows reach into, in order
-    wanted: Array  # where `pages` are among `context`
+from replaysvc.sampling.page_windows import PageWindows
 
 
 class Rows(NamedTuple):
@@ -39,7 +31,7 @@ class Mass(NamedTuple):
 class WindowSelector(Protocol):
     """Chooses among the valid windows of one shape. The table's index lock guards it."""
 
-    def update(self, change: Change) -> None:
+    def update(self, change: PageWindows) -> None:
         """Weigh the windows of some pages anew."""
 
     def resum(self, extents: Array) -> None:

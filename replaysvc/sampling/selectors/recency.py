@@ -11,8 +11,8 @@ import numpy as np
 
 from replaysvc.core.policies import Recency
 from replaysvc.core.schema import Array
+from replaysvc.sampling.page_windows import PageWindows
 from replaysvc.sampling.pages import PAGE, PAGE_BITS
-from replaysvc.sampling.selectors.protocol import Change
 from replaysvc.sampling.selectors.uniform import PagedSelector
 from replaysvc.sampling.tree import pick
 from replaysvc.sampling.valid import ValidWindows
@@ -54,7 +54,7 @@ class RecencySelector(PagedSelector):
             self._base = base
         return end - self._base
 
-    def update(self, change: Change) -> None:
+    def update(self, change: PageWindows) -> None:
         pages, valid = change.pages, change.valid
         self._make_room()
         assert self._pages.arrivals is not None

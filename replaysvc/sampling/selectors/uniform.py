@@ -7,7 +7,8 @@ import numpy as np
 from replaysvc.core.policies import Selector
 from replaysvc.core.schema import Array
 from replaysvc.sampling.index import split_keys, step_keys
-from replaysvc.sampling.selectors.protocol import Change, Mass, Picks, Rows, WindowSelector
+from replaysvc.sampling.page_windows import PageWindows
+from replaysvc.sampling.selectors.protocol import Mass, Picks, Rows, WindowSelector
 from replaysvc.sampling.valid import ValidWindows
 
 
@@ -17,7 +18,7 @@ class UniformSelector(WindowSelector):
     def __init__(self, options: Selector, valid: ValidWindows) -> None:
         self._valid = valid
 
-    def update(self, change: Change) -> None:
+    def update(self, change: PageWindows) -> None:
         pass  # the valid windows are counted already
 
     def resum(self, extents: Array) -> None:

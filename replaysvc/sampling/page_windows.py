@@ -1,0 +1,34 @@
+"""The windows that end in some pages, for the selectors that weigh each one."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from replaysvc.core.ranges import spread
+from replaysvc.core.schema import Array
+from replaysvc.sampling.pages import PAGE, PAGE_NUMBERS, first_steps
+from replaysvc.sampling.valid import ValidWindows
+
+
+class PageWindows(NamedTuple):
+    keys: Array  # of the pages, in order
+    pages: Array
+    valid: Array  # a row for each of them, which is True where a valid window ends
+
+    @classmethod
+    def of(cls, valid: ValidWindows, keys: Array, pages: Array) -> "PageWindows":
+        numbers, starts = first_steps(keys)
+        which, lows, highs = valid.ends(valid.index.slots(numbers), starts, starts + PAGE)
+        origins = which * PAGE - starts[which]
+        edges = np.zeros(len(keys) * PAGE + 1, bool)
+        edges[origins + lows] = True
+        edges[origins + highs] ^= True
+        return cls(keys, pages, np.logical_xor.accumulate(edges[:-1]).reshape(-1, PAGE))
+
+
+def with_neighbours(keys: Array, before: int, after: int) -> Array:
+    """Sorted page keys, together with their neighbours in the same stream, each once."""
+    low = np.maximum(keys - before, keys & ~PAGE_NUMBERS)
+    high = keys + (after + 1)
+    np.maximum(low[1:], high[:-1], out=low[1:])
+    return spread(low, high - low)
