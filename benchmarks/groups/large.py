@@ -120,6 +120,7 @@ def streams(bench: Bench) -> Iterator[Figure]:
 
     def memory() -> int:
         service.client.call("check", 20, SHORT_STEPS // 2)
+        time.sleep(2)  # The server gives freed memory back once it is quiet.
         return linux.rss(service.pid)
 
     write(1, LENGTH)  # So that the server has loaded all of its code.

@@ -21,7 +21,7 @@ spec:
         runAsUser: 10001
         runAsGroup: 10001
         fsGroup: 10001
-        fsGroupChangePolicy: OnRootMismatch  # or every start would visit every chunk file
+        fsGroupChangePolicy: OnRootMismatch  # or every start would visit every file
         seccompProfile: {type: RuntimeDefault}
       topologySpreadConstraints:
         - maxSkew: 1

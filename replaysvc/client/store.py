@@ -71,7 +71,7 @@ class Store:
             name: Any text of up to 256 characters.
             capacity: The most steps that it holds, apart from a reservoir's. The oldest leave first, but a
                 full `Fifo` table makes its writers wait.
-            chunk_size: The most steps of one stream in a file.
+            chunk_size: The most steps of one stream in a chunk.
             online: Whether the first rows of each training batch are windows that have not been served yet.
             selector: How windows are chosen: `Uniform`, `Prioritized`, `Recency`, `Mixture` or `Fifo`.
             mutable: The fields that `Table.update` may rewrite. A name also covers those nested under it.

@@ -52,6 +52,6 @@ def grown(array: Array, rows: int) -> Array:
     """`array` if it has that many rows, or else a copy with room to spare, padded with zeros."""
     if len(array) >= rows:
         return array
-    longer = np.zeros((rows + rows // 4, *array.shape[1:]), array.dtype)
+    longer = np.zeros((rows + rows // 16, *array.shape[1:]), array.dtype)
     longer[: len(array)] = array
     return longer

@@ -34,7 +34,7 @@ class Settings:
 
     Attributes:
         capacity: The most steps that the FIFO holds.
-        chunk_size: The most steps of one stream in a file.
+        chunk_size: The most steps of one stream in a chunk.
         online: Whether training batches start with fresh windows.
         selector: How windows are chosen.
         mutable: The fields that `Table.update` may rewrite.

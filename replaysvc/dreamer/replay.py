@@ -54,7 +54,7 @@ class Replay:
         length: The steps of each window.
         capacity: The most windows that it keeps. None is no limit, or that of a table given by name.
         directory: Where the data lives, or with `address` what names the table. None is temporary.
-        chunksize: The most steps of one worker in a file.
+        chunksize: The most steps of one worker in a chunk.
         online: Whether training batches start with the windows that have not been served yet.
         selector: One of replaysvc's selectors, or of DreamerV3's own. None is uniform.
         save_wait: Has no effect, since `save` always waits.

@@ -1,6 +1,6 @@
 """Makes glibc give freed memory back.
 
-It keeps an arena for each few threads, and each arena stays as large as it ever was. With a thread
+It keeps an arena for each few threads, and only the first can be trimmed in full. With a thread
 for every call, a server's resident memory would creep up for hours while what it uses stays level.
 """
 
@@ -12,7 +12,7 @@ from replaysvc.core.threads import start_thread
 
 _M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -2, -3, -8  # from malloc.h
 _KEPT_BYTES = 64 << 20
-_ARENAS = 4  # most allocations are made under the GIL, so more would hardly lessen contention
+_ARENAS = 1  # most allocations are made under the GIL, so more would hardly lessen contention
 _LOOK_SECONDS, _TRIM_SECONDS = 0.25, 5
 
 

@@ -13,6 +13,7 @@ from replaysvc.engine.verify import verify
 from replaysvc.storage.blocks import STEP_MARK
 from replaysvc.transfer import export_data, import_data, native
 from replaysvc.transfer.stored import open_table
+from replaysvc.transfer.writers import Writers
 from replaysvc.v1 import replay_pb2 as pb
 from tests.support.files import flip_in_chunk
 from tests.support.server import ServerProcess
@@ -100,7 +101,8 @@ def test_a_restore_is_remembered_after_its_steps_are_evicted(backend, tmp_path):
     with replaysvc.open(tmp_path / "source") as store:
         for name, start, stop in (("monday", 0, 100), ("tuesday", 100, 130)):
             # One stream, closed in each backup: only closed ones are ever forgotten.
-            with store.create_table("train", 100)._import_writer(0, bytes(range(16))) as writer:
+            with Writers() as writers:
+                writer = writers.switch_to(store.create_table("train", 100)._link, bytes(range(16)), 0)
                 writer.extend(make_steps(0, start, stop))
             export_data(store, tmp_path / name, "train")
     import_data(tmp_path / "monday", backend.store, "train")
