@@ -45,6 +45,9 @@ class Worker:
         self._output.seek(0)
         raise RuntimeError(f"{self._side} failed in {method}:\n{self._output.read()[-3000:]}")
 
+    def kill(self) -> None:
+        self._process.kill()
+
     def close(self) -> None:
         if self._output.closed:
             return

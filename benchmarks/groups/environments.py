@@ -1,7 +1,7 @@
 """Many sources of steps: environments behind one vector writer, and actors with a connection each."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
@@ -68,7 +68,8 @@ def _games(bench: Bench) -> Iterator[Figure]:
 
 def actors(bench: Bench) -> Iterator[Figure]:
     released = release.unpack(bench.folder())
-    ours, *theirs = bench.interleave(*(_slow_actors(bench, code) for code in (ROOT, released) if code))
+    # One after the other: even the idle connections of one side would slow the other.
+    ours, *theirs = (_slow_actors(bench, code) for code in (ROOT, released) if code)
     name = f"Server CPU, {ACTORS} actors at {ACTOR_RATE} steps/s"
     written = f"Written meanwhile, of {ACTORS * ACTOR_RATE:,} offered"
     if theirs:
@@ -80,20 +81,19 @@ def actors(bench: Bench) -> Iterator[Figure]:
         yield Figure(written, "steps/s", column(ours))
 
 
-def _slow_actors(bench: Bench, code: Path) -> Callable[[], dict[str, float]]:
+def _slow_actors(bench: Bench, code: Path) -> list[dict[str, float]]:
     def measure() -> dict[str, float]:
-        # Anew for each round, since even the idle connections of one side would slow the other.
-        with bench.scope() as own:
-            service = Service(own, code=code)
-            service.client.call("create", 1_000_000, [])
-            processes = service.start_actors(ACTORS, "states", ACTOR_RATE)
-            time.sleep(2)
-            steps, cpu, start = service.inserted(), linux.cpu_seconds(service.pid), time.perf_counter()
-            time.sleep(4 * bench.seconds)
-            steps, cpu = service.inserted() - steps, linux.cpu_seconds(service.pid) - cpu
-            seconds = time.perf_counter() - start
-            for process in processes:
-                process.call("stop")
-        return {"rate": steps / seconds, "cpu": cpu / steps * 1e6}
+        steps, cpu, start = service.inserted(), linux.cpu_seconds(service.pid), time.perf_counter()
+        time.sleep(4 * bench.seconds)
+        steps, cpu = service.inserted() - steps, linux.cpu_seconds(service.pid) - cpu
+        return {"rate": steps / (time.perf_counter() - start), "cpu": cpu / steps * 1e6}
 
-    return measure
+    with bench.scope() as own:
+        service = Service(own, code=code)
+        service.client.call("create", 1_000_000, [])
+        processes = service.start_actors(ACTORS, "states", ACTOR_RATE)
+        time.sleep(2)
+        (rounds,) = bench.interleave(measure)
+        for process in processes:
+            process.kill()  # Those of the release are so far behind that a flush takes minutes.
+    return rounds
