@@ -128,16 +128,16 @@ class Lists:
         slots, at = slots[order], at[order]
         firsts, counts = groups(changes(slots))
         own, ends = slots[firsts], at[firsts + counts - 1] + 1
-        # The rows that stay move up to the last hole, so removing from the front moves none.
-        # The places that fall free repeat the list's first row, which keeps the keys sorted.
-        before = spread(self.low[own], ends - self.low[own])
-        staying = before[~np.isin(before, at)]
         new_lows = self.low[own] + counts
-        places = spread(new_lows, ends - new_lows)
-        for column in self.columns.values():
-            moved = column[staying]
-            column[spread(self.low[own], counts)] = column[self.low[own].repeat(counts)]
-            column[places] = moved
+        if np.count_nonzero(ends != new_lows):
+            # The rows that stay move up to the last hole, so removing from the front moves none.
+            # The places that fall free repeat the list's first row, which keeps the keys sorted.
+            before = spread(self.low[own], ends - self.low[own])
+            staying, places = before[~np.isin(before, at)], spread(new_lows, ends - new_lows)
+            for column in self.columns.values():
+                moved = column[staying]
+                column[spread(self.low[own], counts)] = column[self.low[own].repeat(counts)]
+                column[places] = moved
         self.drop_before(own, new_lows)
 
     def clear(self, slots: Array) -> None:

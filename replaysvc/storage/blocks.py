@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from replaysvc import codec
-from replaysvc.codec import many
+from replaysvc.codec import Bytes, many
 from replaysvc.core.grid import Grid
 from replaysvc.core.ranges import changes, groups, slabs, spread
 from replaysvc.core.schema import Array, Schema
@@ -28,7 +28,7 @@ def make_marks(streams: Array | int, marks: Array) -> Array:
     return rows
 
 
-def as_objects(parts: Sequence[bytes]) -> Array:
+def as_objects(parts: Sequence[Bytes]) -> Array:
     return np.fromiter(parts, object, len(parts))
 
 
@@ -38,7 +38,7 @@ class Blocks(NamedTuple):
     streams: Array
     starts: Array
     stops: Array
-    parts: Array  # of bytes objects, with a row for each block and a column for each column
+    parts: Array  # of bytes or views, with a row for each block and a column for each column
     arrivals: Array  # of each step, block after block
 
     @classmethod

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import zstandard
 
-from replaysvc.codec import BadPart, Run, many, zstd
+from replaysvc.codec import BadPart, Bytes, Run, many, zstd
 from replaysvc.codec.checksum import crc32
 from replaysvc.core import limits
 from replaysvc.core.ranges import groups, owners, spread
@@ -74,13 +74,13 @@ class Built(NamedTuple):
     """Chunks that are ready to be written. Their offsets count from the first."""
 
     rows: Array
-    data: memoryview
+    pieces: list[Bytes]
+    edges: Array  # where each chunk's pieces begin, and then their number
 
     def some(self, slab: slice) -> "Built":
-        rows = self.rows[slab].copy()
-        data = self.data[rows["offset"][0] : rows["offset"][-1] + rows["size"][-1]]
+        rows, edges = self.rows[slab].copy(), self.edges[slab.start : slab.stop + 1]
         rows["offset"] -= rows["offset"][0]
-        return Built(rows, data)
+        return Built(rows, self.pieces[edges[0] : edges[-1]], edges - edges[0])
 
 
 def build(blocks: Blocks, begins: Array) -> Built:
@@ -114,7 +114,7 @@ def build(blocks: Blocks, begins: Array) -> Built:
     rows["header_size"], rows["checksum"] = 4 * sizes, list(map(crc32, headers))
     rows["size"] = 4 * sizes + ends[heads + lengths - 1] - ends[heads]
     rows["offset"] = rows["size"].cumsum() - rows["size"]
-    return Built(rows, memoryview(b"".join(pieces.tolist())))
+    return Built(rows, pieces.tolist(), np.append(heads, len(pieces)))
 
 
 def _pack_arrivals(arrivals: Array, rows: Array, pieces: Array, places: Array) -> None:
@@ -191,7 +191,8 @@ class SealedChunk:
     def blocks(self) -> Blocks:
         """Read and check all of it."""
         count = (len(self._edges) - 1) * self.columns
-        parts = many.split(self._read(0, count), np.diff(np.array(self._offsets[: count + 1], np.int64)))
+        data, offsets = memoryview(self._read(0, count)), self._offsets[: count + 1]
+        parts = list(map(data.__getitem__, map(slice, offsets, offsets[1:])))
         edges = self._start + np.array(self._edges, np.int64)
         return Blocks.of_stream(
             self._row[0], edges, as_objects(parts).reshape(self.columns, -1).T, self.arrivals()

@@ -71,9 +71,7 @@ def steps_entry(new: NewSteps, sizes: Array) -> Entry:
     ]
     packed = arrays.pack(None, listed)
     label = _STEPS + _STEPS_LABEL.pack(len(packed), new.priority, new.credit)
-    parts = blocks.parts.reshape(-1).tolist()
-    # Joining large parts would cost more in fresh memory than it saves in calls.
-    return Entry(label, [packed, *parts] if sizes.mean() >= 2048 else [packed, b"".join(parts)])
+    return Entry(label, [packed, *blocks.parts.reshape(-1).tolist()])
 
 
 def _parse_steps(label: bytes, payload: bytes) -> NewSteps:

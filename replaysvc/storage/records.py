@@ -22,6 +22,7 @@ _MARKER = b"\xf5REC"
 _SIZES = struct.Struct("<4sIQI")
 _FRAME_BYTES = _SIZES.size + 4
 _READ_AHEAD = 256
+_JOIN_BELOW = 32 << 10  # a smaller piece costs less to copy than to checksum and write by itself
 
 
 class Entry(NamedTuple):
@@ -88,14 +89,17 @@ def whole_file(kind: bytes, entries: Sequence[Entry]) -> list[Bytes]:
 
 def _framed(offset: int, entries: Sequence[Entry]) -> tuple[list[Bytes], int]:
     pieces: list[Bytes] = []
-    for entry in entries:
-        if (checksum := entry.checksum) is None:
+    for label, payload, checksum in entries:
+        size = sum(map(len, payload))
+        if size < _JOIN_BELOW * len(payload):
+            payload = [b"".join(payload)]
+        if checksum is None:
             checksum = 0
-            for piece in entry.payload:
+            for piece in payload:
                 checksum = crc32(piece, checksum)
-        sizes = _SIZES.pack(_MARKER, len(entry.label), sum(map(len, entry.payload)), checksum)
-        pieces += [sizes + _frame_checksum(sizes, entry.label, offset) + entry.label, *entry.payload]
-        offset += entry.size
+        sizes = _SIZES.pack(_MARKER, len(label), size, checksum)
+        pieces += [sizes + _frame_checksum(sizes, label, offset) + label, *payload]
+        offset += _FRAME_BYTES + len(label) + size
     return pieces, offset
 
 

@@ -84,14 +84,14 @@ class SegmentWriter:
         if first := not self.size:
             self._directory.create(self.name).write(0, [records.header(format.SEGMENT)])
             self.size = records.HEADER_BYTES
-        chunks = Entry(_CHUNKS, [built.data])
+        chunks, size = Entry(_CHUNKS, built.pieces), int(built.rows["size"].sum())
         index.chunks = built.rows
         index.chunks["segment"] = self.number
-        index.chunks["offset"] += self.size + chunks.size - len(built.data)
+        index.chunks["offset"] += self.size + chunks.size - size
         self._check_file()
         file = self._directory.open(self.name, writable=True)
         self.size = records.append(file, self.size, [chunks, Entry(_INDEX, [index.pack()])])
-        self._chunk_bytes += len(built.data)
+        self._chunk_bytes += size
         file.sync()
         if first:
             self._directory.sync()

@@ -10,6 +10,7 @@ import replaysvc
 from replaysvc import InvalidRequest, SchemaError, TableNotFound, dreamer
 from replaysvc.client.write.feed import Feed
 from replaysvc.core import limits
+from replaysvc.engine.write.calls import AppendCall
 from tests.support.steps import check_streams, make_step, make_steps, write_steps
 from tests.support.waiting import in_background, wait_until
 
@@ -143,3 +144,21 @@ def test_replay_buffers_work_on_a_table_with_added_fields(store):
         late.flush()
         drawn = early.sample(14, replace=False)
     assert np.array_equal(drawn.obs + 1, drawn.next_obs) and len(table) == 14 + 4
+
+
+def test_a_writer_that_never_pauses_sends_few_requests(tmp_path, monkeypatch):
+    for name in ("_LINGER_SECONDS", "_MAX_LINGER_SECONDS"):
+        monkeypatch.setattr(f"replaysvc.client.write.table_sender.{name}", 3600)
+    payloads, exchange = [], AppendCall.exchange
+
+    def counting(call, request, payload):
+        payloads.extend(map(len, payload[-1:]))
+        return exchange(call, request, payload)
+
+    monkeypatch.setattr(AppendCall, "exchange", counting)
+    noise = np.random.default_rng(0).integers(0, 256, (8000, 500), np.uint8)
+    with replaysvc.open(tmp_path) as store, store.create_table("main", 10**6).writer() as writer:
+        for row in noise:
+            writer.add({"x": row})
+    assert sum(payloads) > noise.nbytes
+    assert len(payloads) <= noise.nbytes // (400 << 10) + 1

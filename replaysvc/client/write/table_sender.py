@@ -390,6 +390,7 @@ class TableSender(RetryLoop):
             self.held_back = bool(reply.window) and reply.taken < load.steps
             self._last_offer = time.monotonic()
         self._sending |= reply.taken < load.steps  # ask again, and wait at the server
+        self._sending &= bool(self._backlog.waiting)  # what was posted meanwhile waits for company
 
     def _note_durable(self, reply: pb.AppendReply) -> None:
         advanced = self._backlog.note_durable(reply.durable)

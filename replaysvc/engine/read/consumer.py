@@ -45,8 +45,8 @@ class Consumer:
         state, streams = self._state, self._state.contents.streams
         with state.locks.mutex:
             with state.locks.writing():
-                slots = _drop_served(state, request, served.rows)
-                slots = np.union1d(slots, streams.newly_closed.nonzero()[0])
+                streams.newly_closed[_drop_served(state, request, served.rows)] = True
+                slots = streams.newly_closed.nonzero()[0]  # those whose first step may begin no window
                 streams.newly_closed[slots] = False
                 _drop_before(state, slots, _servable_from(state, slots, request.shape))
                 state.writer_needs_room = False
@@ -116,5 +116,5 @@ def _drop_before(state: TableState, slots: Array, positions: Array) -> None:
     state.counters.dropped += state.contents.index.count_in_fifo(
         slots, state.contents.streams.served[slots], positions
     )
-    moved = positions > state.contents.index.first[slots]
-    state.contents.trim(slots[moved], positions[moved])
+    if len(moved := (positions > state.contents.index.first[slots]).nonzero()[0]):
+        state.contents.trim(slots[moved], positions[moved])

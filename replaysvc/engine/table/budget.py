@@ -41,7 +41,7 @@ def segment_size(state: TableState) -> int:
 
 def garbage_limit(state: TableState, *, settled: bool = False) -> int:
     """The bytes of dead chunks that segments may hold."""
-    least = _SETTLED_GARBAGE if settled else _MIN_SEGMENT
+    least = _SETTLED_GARBAGE if settled else 2 * _MIN_SEGMENT
     return _within(state, max(state.contents.stored.chunks.bytes // 8, least), 2 * _PARTS)
 
 
@@ -54,10 +54,10 @@ def head_in_log(state: TableState) -> int:
 def log_excess(state: TableState, *, settled: bool = False) -> float:
     """More than 1 once the log should be rewritten.
 
-    Waiting until half of it is outdated keeps the cost of rewriting in proportion to what was written.
+    Waiting until most of it is outdated keeps the cost of rewriting in proportion to what was written.
     """
-    slack = _within(state, _SETTLED_LOG_SLACK if settled else _LOG_SLACK, 2 * _PARTS)
     needed = head_in_log(state) + state.log_overhead
+    slack = _within(state, _SETTLED_LOG_SLACK if settled else max(_LOG_SLACK, 2 * needed), 2 * _PARTS)
     return (state.log.size - needed) / max(needed, slack, 1)
 
 

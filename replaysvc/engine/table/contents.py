@@ -180,13 +180,15 @@ class Contents:
 
     def _drop_marks(self, slots: Array, starts: Array, stops: Array) -> None:
         """An episode's end also tells of the step after it, and so stays while either step does."""
-        index, count = self.index, self.stored.count
-        if len(index.marks_in(slots, 2 * starts - 1, 2 * stops)[1]):
-            follows = (count(slots, stops, stops + 1) > 0) | (stops == index.next[slots])
-            which, at = index.marks_in(
-                slots, 2 * starts - 1 + count(slots, starts - 1, starts), 2 * stops - follows
-            )
-            index.marks.remove(slots[which], at)
+        index = self.index
+        which, at = index.marks_in(slots, 2 * starts - 1, 2 * stops)
+        if not len(at):
+            return
+        marks, slots, unused = index.marks.get("mark", at), slots[which], np.ones(len(at), bool)
+        if len(edges := ((marks == 2 * starts[which] - 1) | (marks == 2 * stops[which] - 1)).nonzero()[0]):
+            own, ends = slots[edges], marks[edges] >> 1
+            unused[edges] = (self.stored.count(own, ends, ends + 2) == 0) & (ends + 1 < index.next[own])
+        index.marks.remove(slots[unused], at[unused])
 
     def _drop_dependents(self, slots: Array, starts: Array, stops: Array) -> None:
         """The pages and patches that these ranges meet, if they now lie over no stored step."""
