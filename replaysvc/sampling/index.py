@@ -11,7 +11,7 @@ import numpy as np
 
 from replaysvc.core.ranges import grown, owners, spread
 from replaysvc.core.schema import Array
-from replaysvc.sampling.lists import KEY_BITS, KEY_MASK, Lists
+from replaysvc.sampling.lists import KEY_BITS, KEY_MASK, Lists, SparseLists
 from replaysvc.sampling.pages import Pages
 
 
@@ -48,9 +48,9 @@ class StepIndex:
         self.numbers: Array = np.full(1, -1)
         self.first: Array = np.zeros(1, np.int64)
         self.next: Array = np.zeros(1, np.int64)
-        self.gaps = Lists(("start", "stop"))
+        self.gaps = SparseLists(("start", "stop"))
         self.marks = Lists(("mark",))
-        self.splices = Lists(("start", "stop"))  # that the reservoir holds whole
+        self.splices = SparseLists(("start", "stop"))  # that the reservoir holds whole
         self.pages: Pages | None = None  # only if some selector needs a value for each step
         self.clock = 0
         self.changed_at: Array = np.zeros(1, np.int64)  # it has grown, or lost its oldest steps

@@ -39,18 +39,18 @@ class Lists:
         self.low: Array = np.zeros(1, np.int32)
         self.high: Array = np.zeros(1, np.int32)
         self._end: Array = np.zeros(1, np.int32)
-        self._prefix: Array = np.zeros(1, np.int64)
+        self._region: Array = np.zeros(1, np.int32)
         self._used = self._regions = 0
         self.count = 0
 
     @property
     def nbytes(self) -> int:
-        return sum(column.nbytes for column in self.columns.values()) + 20 * len(self.low)
+        return sum(column.nbytes for column in self.columns.values()) + 16 * len(self.low)
 
     def reserve(self, slots: int) -> None:
         if slots > len(self.low):
-            self.low, self.high, self._end, self._prefix = (
-                grown(array, slots) for array in (self.low, self.high, self._end, self._prefix)
+            self.low, self.high, self._end, self._region = (
+                grown(array, slots) for array in (self.low, self.high, self._end, self._region)
             )
 
     # Reading
@@ -62,9 +62,12 @@ class Lists:
 
     def find(self, name: str, slots: Array, values: Any, side: Literal["left", "right"] = "left") -> Array:
         """As `searchsorted`, in each slot's list."""
-        at = self.columns[name][: self._used].searchsorted(self._prefix.take(slots) + values, side)
+        at = self.columns[name][: self._used].searchsorted(self._prefixes(slots) + values, side)
         within: Array = np.minimum(np.maximum(at, self.low.take(slots)), self.high.take(slots))
         return within
+
+    def _prefixes(self, slots: Array) -> Array:
+        return self._region.take(slots).astype(np.int64) << KEY_BITS
 
     def occupied(self) -> Array:
         return (self.low < self.high).nonzero()[0]
@@ -94,7 +97,7 @@ class Lists:
         own = slots[firsts]
         if (tight := self.high[own] + counts > self._end[own]).any():
             self._make_room(own, counts, tight)
-        at, prefix = spread(self.high[own], counts), self._prefix[slots]
+        at, prefix = spread(self.high[own], counts), self._prefixes(slots)
         for name, column in self.columns.items():
             column[at] = values[name] + prefix if name in self._keys else values[name]
         self.high[own] += counts
@@ -160,7 +163,8 @@ class Lists:
         all_rooms = (self.high - self.low).astype(np.int64) * 3 // 2
         all_rooms[slots] = rooms
         old, size, empty = self.columns, 2 * int(all_rooms.sum()) + 16, all_rooms == 0
-        self.columns = {name: np.zeros((size, *c.shape[1:]), c.dtype) for name, c in old.items()}
+        # Rows that were never written take no memory.
+        self.columns = {name: np.empty((size, *c.shape[1:]), c.dtype) for name, c in old.items()}
         self._used = self._regions = 0
         self.low[empty] = self.high[empty] = self._end[empty] = 0
         self._move((~empty).nonzero()[0], all_rooms[~empty], old)
@@ -169,7 +173,8 @@ class Lists:
         """Give lists new regions, and return where their rows were."""
         sizes = (self.high[slots] - self.low[slots]).astype(np.int64)
         ends = self._used + rooms.cumsum()
-        prefixes = self._regions + 1 + np.arange(len(slots)) << KEY_BITS
+        self._region[slots] = self._regions + 1 + np.arange(len(slots))
+        prefixes = self._prefixes(slots)
         was, now = spread(self.low[slots], sizes), spread(ends - rooms, sizes)
         for name, column in self.columns.items():
             rows = source[name].take(was, axis=0)
@@ -178,9 +183,31 @@ class Lists:
                 rows = rows & KEY_MASK | prefixes.repeat(sizes)
             column[now] = rows
         self.low[slots], self.high[slots], self._end[slots] = ends - rooms, ends - rooms + sizes, ends
-        self._prefix[slots] = prefixes
         self._used, self._regions = int(ends[-1]), self._regions + len(slots)
         return was
 
 
 _NO_OVERLAPS = Overlaps(*[np.empty(0, np.int64)] * 4)
+
+
+class SparseLists(Lists):
+    """Lists that most tables never use. Until a first row comes, they take no memory for their slots."""
+
+    _slots = 1
+
+    def reserve(self, slots: int) -> None:
+        self._slots = max(self._slots, slots)
+        if self._regions:
+            super().reserve(slots)
+
+    def append(self, slots: Array, **values: Array) -> None:
+        if len(slots):
+            super().reserve(self._slots)
+            super().append(slots, **values)
+
+    def rows_of(self, slots: Array) -> tuple[Array, Array]:
+        return super().rows_of(slots if self._regions else slots[:0])
+
+    def clear(self, slots: Array) -> None:
+        if self._regions:
+            super().clear(slots)

@@ -2,6 +2,7 @@
 
 import multiprocessing
 
+import numpy as np
 import pytest
 
 import replaysvc
@@ -74,6 +75,35 @@ def test_max_bytes_bounds_the_directory(tmp_path, options, workers):
             sizes.append(wait_until(lambda: (size := directory_bytes(tmp_path)) <= limit and size, 20))
         assert min(sizes[30:]) > limit // 2, "it evicts far more than it must"
         assert 500 < len(table) < 2400
+
+
+@pytest.mark.parametrize(("environments", "mutable"), [(1, []), (16, []), (1, ["x"])])
+def test_the_directory_never_passes_max_bytes_by_a_tenth(tmp_path, environments, mutable):
+    disk, limit, sizes = SimulatedDisk(tmp_path), 4_000_000, []
+    disk.before_call = lambda kind, path: sizes.append(disk.used_bytes())
+    noise = np.random.default_rng(0).integers(0, 256, (256 // environments, environments, 1000), np.uint8)
+    with InspectedStore(tmp_path, disk) as store:
+        table = store.create_table("main", 10**6, max_bytes=limit, mutable=mutable)
+        with table.vector_writer(environments) as writer:
+            for _ in range(40):
+                writer.extend({"x": noise})
+                if mutable:
+                    writer.flush()
+                    batch = table.sample(8, 16, timeout=60)
+                    table.update(batch.step_ids, {"x": ~batch["x"]})
+                    table.flush()
+        assert 0.75 * limit < max(sizes) <= 1.1 * limit
+
+
+def test_a_reservoir_holds_no_more_disk_than_its_splices(tmp_path):
+    noise = np.random.default_rng(0).integers(0, 256, (64, 16, 1000), np.uint8)
+    with replaysvc.open(tmp_path) as store:
+        table = store.create_table("main", 1024, reservoir=replaysvc.Reservoir(1024, splice=64, seed=0))
+        with table.vector_writer(16) as writer:
+            for _ in range(40):
+                writer.extend({"x": noise})
+        assert table.stats()["long_term_steps"] == 1024
+        wait_until(lambda: directory_bytes(tmp_path) < 1.25 * 2048 * 1000)
 
 
 def test_idle_streams_do_not_pin_the_log(tmp_path):

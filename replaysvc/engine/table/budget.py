@@ -1,5 +1,6 @@
 """How a table's capacity and `max_bytes` are divided among its steps, its head, its log and its garbage."""
 
+from replaysvc.core.grid import Grid
 from replaysvc.core.locks import requires
 from replaysvc.core.shares import share_of
 from replaysvc.engine.table.state import TableState
@@ -9,7 +10,9 @@ _MIN_SEGMENT, _MAX_SEGMENT = 4 << 20, 64 << 20
 # What may be left over once a table is quiet, or flushed.
 _SETTLED_LOG_SLACK, _SETTLED_GARBAGE = 32 << 10, 64 << 10
 # Of `max_bytes`, the head may take one part in so many, and outdated records and garbage each half of that.
-_PARTS = 16
+# Steps leave three parts free, and writers wait once two are wasted. What is admitted just before, what is
+# being sealed and what is being compacted can take about one more each.
+_PARTS = 24
 
 
 def own_capacity(state: TableState) -> int:
@@ -37,6 +40,15 @@ def segment_size(state: TableState) -> int:
     # On a full disk, the reserve is all the room that compacting a segment has.
     size = min(max(size, _MIN_SEGMENT), max(state.resources.reserve // 4, _SETTLED_GARBAGE // 2))
     return _within(state, size, 4 * _PARTS) + 1
+
+
+def patch_grid(state: TableState) -> Grid:
+    """Where patches are cut. Compacting one holds all of its steps twice for a moment."""
+    grid, step_bytes = state.meta.settings.grid(state.schema), max(1, state.schema.step_bytes)
+    steps = _within(state, grid.chunk_size * step_bytes, _PARTS) // step_bytes
+    if steps == grid.chunk_size:
+        return grid
+    return grid._replace(chunk_size=max(1, steps // grid.block_steps) * grid.block_steps)
 
 
 def garbage_limit(state: TableState, *, settled: bool = False) -> int:
@@ -78,6 +90,6 @@ def evict(state: TableState) -> None:
     if not state.meta.settings.selector.consumes:
         if own := _own_bytes(state):
             lists = 2 * state.manifest.size + state.log_overhead + sum(state.files.priority_files.values())
-            own -= 2 * own // _PARTS + lists
+            own -= 3 * own // _PARTS + lists
         state.contents.evict(own_capacity(state), own)
     state.selection.window_sets.drop_neglected()

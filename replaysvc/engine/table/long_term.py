@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from replaysvc.core.ranges import owners, spread
+from replaysvc.core.ranges import spread
 from replaysvc.core.schema import Array
 from replaysvc.engine.table.stored import Stored
 from replaysvc.engine.table.streams import Streams
@@ -87,13 +87,8 @@ class LongTerm:
 
     def kept(self, slots: Array) -> Spans:
         """The splices of these streams."""
-        splices = self._index.splices
-        _, at = splices.rows_of(slots)
-        return Spans(
-            owners(splices.high[slots] - splices.low[slots]),
-            splices.get("start", at),
-            splices.get("stop", at),
-        )
+        found = self._index.splices.overlapping(slots, np.zeros_like(slots), self._index.next[slots])
+        return Spans(found.which, found.starts, found.stops)
 
     def evicted_ranges(self) -> Iterator[Barred]:
         """Every range of a stream that is gone from both the FIFO and the reservoir."""

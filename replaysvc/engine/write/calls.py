@@ -19,7 +19,7 @@ from replaysvc.v1 import replay_pb2 as pb
 
 # A request costs far more than a step. So with many calls, each is asked to send less often.
 _CALLS_WITHOUT_LINGER = 16
-_LINGER_PER_CALL, _MAX_LINGER_SECONDS = 0.0025, 0.6
+_LINGER_PER_CALL, _MAX_LINGER_SECONDS = 0.01, 0.6
 
 
 def _opening(tokens: bytes, positions: Array, worker: pb.Worker, environments: bytes = b"") -> Opening:

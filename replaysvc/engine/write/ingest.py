@@ -239,9 +239,8 @@ class Appender:
             lacking = lacking[spread(blocks.starts, blocks.counts) >= reached.repeat(blocks.counts)]
         if not len(lacking):
             return total, ""
-        room, why = self._room(
-            len(lacking), state.contents.stored.head.cost(int(sizes.sum()), total, len(slots)) / total
-        )
+        memory = state.contents.stored.head.cost(int(sizes.sum()), total, len(slots))
+        room, why = self._room(len(lacking), memory)
         if not room:
             return int(lacking.min()), why
         taken = total if room >= len(lacking) else int(np.partition(lacking, room)[room])
@@ -258,7 +257,7 @@ class Appender:
         self._commit(slots, blocks, sizes, marks)
         return taken, ""
 
-    def _room(self, offered: int, memory_per_step: float) -> tuple[int, str]:
+    def _room(self, offered: int, memory: int) -> tuple[int, str]:
         """The steps that may enter now, and why no more may."""
         state, settings = self._state, self._state.meta.settings
         if state.paused:
@@ -268,14 +267,13 @@ class Appender:
             return 0, "the disk is behind"
         if settings.selector.consumes:
             state.writer_needs_room = state.contents.steps + offered > settings.capacity
-        room = offered
-        if settings.max_bytes:  # a whole request could be a large part of that
-            free = budget.head_limit(state) - state.contents.stored.head.memory
-            room = max(state.schema.block_steps, int(free / memory_per_step))
+        room, head = offered, state.contents.stored.head
+        # A whole request could be a large part of `max_bytes`. Blocks that are cut may not compress at all.
+        if settings.max_bytes and memory > (free := budget.head_limit(state) - head.memory):
+            room = max(state.schema.block_steps, free // head.cost(state.schema.step_bytes, 1, 0))
         paced = self._paced_room()
-        return room if paced is None else min(
-            room, paced
-        ), "the table is full" if settings.selector.consumes else "the rate limit"
+        why = "the table is full" if settings.selector.consumes else "the rate limit"
+        return room if paced is None else min(room, paced), why
 
     def _commit(self, slots: Array, blocks: Blocks, sizes: Array, marks: Array) -> None:
         state, contents, count = self._state, self._state.contents, len(blocks.arrivals)

@@ -1,5 +1,6 @@
 """A table's patches: writing them, making them durable, and compacting them into their chunks."""
 
+import contextlib
 import threading
 import time
 from collections.abc import Sequence
@@ -12,8 +13,10 @@ from replaysvc.core.locks import requires
 from replaysvc.core.threads import start_thread
 from replaysvc.engine.maintenance.maintainer import Maintainer
 from replaysvc.engine.maintenance.quarantine import quarantine
+from replaysvc.engine.table import budget
 from replaysvc.engine.table.state import TableState, logger
 from replaysvc.storage import names
+from replaysvc.storage.blocks import Blocks
 from replaysvc.storage.edit import Edit, PatchEntry
 from replaysvc.storage.format import Damage
 from replaysvc.storage.patch import Patch, Rewrite
@@ -77,7 +80,7 @@ class Patching:
     @requires("mutex")
     def patch_at(self, stream: int, position: int) -> Patch:
         state = self._state
-        found = self._patches.at(stream, position, state.meta.settings.grid(state.schema))
+        found = self._patches.at(stream, position, budget.patch_grid(state))
         if not isinstance(found, Patch):
             name = names.of_patch(state.files.take_number(), stream, *found)
             self._patches.add(found := Patch(state.directory, name, PatchEntry(stream, *found)))
@@ -189,7 +192,7 @@ class Patching:
     def _sync(self, patch: Patch) -> int:
         """Return the size that was synced if the manifest has yet to list the patch, or else 0."""
         try:
-            with self._state.files.pins.pinned(), patch.lock:
+            with patch.lock, self._state.files.pins.pinned():
                 if patch.dropped:
                     return 0
                 try:
@@ -224,38 +227,48 @@ class Patching:
     def compact(self, patch: Patch, *, force: bool = False) -> None:
         """Write the chunks under a patch anew, with it applied. The caller holds no lock."""
         try:
-            with self._compact_lock, self._state.files.pins.pinned(), patch.lock:
+            with self._compact_lock, patch.lock:
                 with self.locks.mutex:
                     self.weigh([patch])
                 if not patch.dropped and (force or _overdue(patch, _MIN_SHARE) >= 1):
                     self._compact(patch)
         except StepsDamaged as damage:
             quarantine(self._state, damage)
-        self._state.alarm.now()
+        if self._state.meta.settings.max_bytes:  # the old files must go before more are written
+            self._maintainer.try_pass()
+        else:
+            self._state.alarm.now()
 
     def _compact(self, patch: Patch) -> None:
-        state, contents, sealer = self._state, self._state.contents, self._maintainer.sealer
-        index, (numbers, starts, stops) = index_of(patch), np.array([patch.entry()[:3]]).T
-        touched = np.minimum(stops, index[:, 1].max(initial=0))
-        with state.locks.files:
-            self._maintainer.committer.repair()
-            with state.locks.mutex:
-                slots = contents.index.slots(numbers)
-                unsealed = contents.stored.sizes(slots, starts, touched)[1].any()
-            if unsealed:
-                sealer.seal(slots, stops)
-            with state.locks.mutex:
-                located = contents.locate(state.schema, slots, starts, touched)
-        chunks = [
-            located.reader.blocks(patch.stream, row, [(patch, index)])
-            for row in located.chunks.tolist()
-            if ((index[:, 0] < row[1] + row[2]) & (index[:, 1] > row[1])).any()
-        ]
-
         def adopt() -> None:
             patch.durable = False  # the manifest no longer lists it
             self._patches.drop(patch)
 
-        with state.locks.files:
+        chunks = self._patched_chunks(patch)
+        with self.locks.files:
             if not patch.dropped:
-                sealer.replace(chunks, Edit(patches={patch.name: None}), adopt)
+                self._maintainer.sealer.replace(chunks, Edit(patches={patch.name: None}), adopt)
+
+    def _patched_chunks(self, patch: Patch) -> list[Blocks]:
+        """It holds no pin while it waits for the file lock, or nothing could be deleted meanwhile."""
+        state, contents = self._state, self._state.contents
+        with contextlib.ExitStack() as reading:
+            with state.locks.files:
+                if patch.dropped:
+                    return []
+                reading.enter_context(state.files.pins.pinned())
+                index, (numbers, starts, stops) = index_of(patch), np.array([patch.entry()[:3]]).T
+                touched = np.minimum(stops, index[:, 1].max(initial=0))
+                self._maintainer.committer.repair()
+                with state.locks.mutex:
+                    slots = contents.index.slots(numbers)
+                    unsealed = contents.stored.sizes(slots, starts, touched)[1].any()
+                if unsealed:
+                    self._maintainer.sealer.seal(slots, stops)
+                with state.locks.mutex:
+                    located = contents.locate(state.schema, slots, starts, touched)
+            return [
+                located.reader.blocks(patch.stream, row, [(patch, index)])
+                for row in located.chunks.tolist()
+                if ((index[:, 0] < row[1] + row[2]) & (index[:, 1] > row[1])).any()
+            ]

@@ -125,16 +125,18 @@ class Updates:
             )
             pending = list(map(_Piece, *listed))
         while pending:
-            with state.files.pins.pinned():
-                by_patch, pending = self._by_patch(pending), []
-                for patch, pieces in by_patch.items():
-                    if self._write(patch, fields, pieces):
-                        written.append(patch)
-                    else:
-                        pending += pieces
+            by_patch, pending = self._by_patch(pending), []
+            for patch, pieces in by_patch.items():
+                if self._write(patch, fields, pieces):
+                    written.append(patch)
+                else:
+                    pending += pieces
         if state.meta.settings.max_bytes:
             with state.locks.changing():
                 budget.evict(state)
+                behind = budget.is_behind(state) or contents.stored.patches.dropped or state.files.retired
+            if behind:
+                self._maintainer.try_pass()
         self._patching.after_update(written)
         return int(held.sum())
 
@@ -158,7 +160,7 @@ class Updates:
         """False if the patch has gone meanwhile, so that the pieces need another."""
         try:
             self._patching.make_writable(patch)
-            with patch.lock:
+            with patch.lock, self._state.files.pins.pinned():
                 self._state.check_open()
                 if patch.dropped:
                     return False
