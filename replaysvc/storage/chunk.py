@@ -191,7 +191,8 @@ class SealedChunk:
     def blocks(self) -> Blocks:
         """Read and check all of it."""
         count = (len(self._edges) - 1) * self.columns
-        data, offsets = memoryview(self._read(0, count)), self._offsets[: count + 1]
+        data = memoryview(self._read(0, count))
+        offsets = [offset - self._offsets[0] for offset in self._offsets[: count + 1]]
         parts = list(map(data.__getitem__, map(slice, offsets, offsets[1:])))
         edges = self._start + np.array(self._edges, np.int64)
         return Blocks.of_stream(
