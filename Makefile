@@ -5,6 +5,9 @@ BIN := $(VENV)/bin
 GENERATOR := grpcio-tools==1.49.1 "setuptools<80"
 PROTOC := .venv-protoc/bin/python -m grpc_tools.protoc -Iprotos replaysvc/v1/replay.proto
 
+# Without cached bytecode, each of the hundreds of processes that the tests start would compile every import.
+unexport PYTHONDONTWRITEBYTECODE
+
 # Much of the tests' time is spent waiting for processes and disks.
 IN_PARALLEL := --numprocesses 3 --dist loadfile
 

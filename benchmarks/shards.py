@@ -1,4 +1,4 @@
-"""What shards cost their servers, and the sizing estimate that follows: `python -m benchmarks.shards`."""
+"""What actors, learners and shards cost their servers: `python -m benchmarks.shards`."""
 
 import argparse
 import tempfile
@@ -14,22 +14,24 @@ import numpy as np
 import replaysvc
 from benchmarks import cache, datasets, linux
 from benchmarks.bench import Bench
-from benchmarks.datasets import BATCH, LENGTH, TABLE
+from benchmarks.datasets import BATCH, LENGTH
 from benchmarks.service import Service
 
 SHARD_COUNTS = (1, 2, 4)
 SELECTORS = {"uniform": replaysvc.Uniform(), "prioritized": replaysvc.Prioritized()}
 MEASURED_ACTORS = 24
-# The job that is sized.
-ACTORS, STEPS_PER_ACTOR_SECOND, STEPS, BATCHES_PER_SECOND = 1000, 50, 10**9, 50
-CACHE_BYTES = 256 << 20
+STEPS_PER_ACTOR_SECOND = 50
 
 
 class Shards:
     def __init__(self, bench: Bench, count: int) -> None:
         self.services = [Service(bench) for _ in range(count)]
+        self._stack = bench.stack
+        self.store = self.connect()
+
+    def connect(self) -> replaysvc.Store:
         addresses = [service.address for service in self.services]
-        self.store = bench.stack.enter_context(replaysvc.connect(addresses, timeout=300))
+        return self._stack.enter_context(replaysvc.connect(addresses, timeout=300))
 
     def cpu_per_unit(self, work: Callable[[], int]) -> float:
         """CPU seconds of all the servers together, for each unit that `work` says it did."""
@@ -82,25 +84,10 @@ def cpu_costs(bench: Bench, count: int) -> dict[str, float]:
             update = name == "prioritized"
             learn(table, 0.5, update)
             costs[name] = group.cpu_per_unit(lambda t=table, u=update: learn(t, bench.seconds, u))
-        writers = [table.writer(worker) for worker in range(MEASURED_ACTORS)]
+        writers = [group.connect().table(table.name).writer(worker) for worker in range(MEASURED_ACTORS)]
         act(writers, 1)
         costs["paced"] = group.cpu_per_unit(lambda: act(writers, bench.seconds))
         return costs
-
-
-def index_costs(bench: Bench, selector: str, steps: int) -> dict[str, float]:
-    """Bytes of heap a step, while running and at the peak of a restart, and the restart's seconds a step."""
-    with shards(bench, 1) as group:
-        (service,) = group.services
-        table = group.store.create_table(TABLE, steps, selector=SELECTORS[selector])
-        idle, idle_peak = linux.heap(service.pid), linux.peak_rss(service.pid)
-        fill(table, "tiny", 100, steps // 100)
-        learn(table, 0.5, selector == "prioritized")
-        running = linux.heap(service.pid) - idle
-        peak = linux.peak_rss(service.pid)
-        seconds = service.kill_and_restart()
-        peak = max(peak, linux.peak_rss(service.pid))
-        return {"heap": running / steps, "peak": (peak - idle_peak) / steps, "restart": seconds / steps}
 
 
 def footprint(bench: Bench, actors: int = 100) -> dict[str, float]:
@@ -125,32 +112,7 @@ def print_table(head: list[str], rows: list[list[object]]) -> None:
     print(flush=True)
 
 
-def print_estimate(
-    cpu: dict[int, dict[str, float]], index: dict[str, dict[str, float]], size: dict[str, float]
-) -> None:
-    step_cpu = max(costs["paced"] for costs in cpu.values())
-    batch_cpu = np.polyfit(list(cpu), [costs["prioritized"] for costs in cpu.values()], 1)
-    rows: list[list[object]] = []
-    for count in (8, 16, 32, 64, 128):
-        actors, steps = ACTORS / count, STEPS / count
-        writing = actors * STEPS_PER_ACTOR_SECOND * step_cpu
-        sampling = BATCHES_PER_SECOND * np.polyval(batch_cpu, count) / count
-        fixed = size["idle"] + CACHE_BYTES + actors * size["actor"]
-        memory = [f"{(fixed + steps * index[name]['peak']) / 2**30:.1f}" for name in SELECTORS]
-        cores = f"{writing:.2f} + {sampling:.2f}"
-        disk, restart = steps * size["disk"] / 1e9, steps * index["prioritized"]["restart"]
-        rows.append(
-            [count, f"{actors:.0f}", f"{steps / 1e6:.0f}M", cores, *memory, f"{disk:.1f}", f"{restart:.0f}"]
-        )
-    print(
-        f"Estimate for each shard, with {ACTORS:,} actors at {STEPS_PER_ACTOR_SECOND} steps/s, "
-        f"{STEPS:,} steps and {BATCHES_PER_SECOND} prioritized batches/s:\n"
-    )
-    head = ["Shards", "Actors", "Steps", "Cores, writing + sampling", "Memory, uniform (GiB)"]
-    print_table([*head, "Memory, prioritized (GiB)", "Disk (GB)", "Restart (s)"], rows)
-
-
-def report(bench: Bench, index_steps: int) -> None:
+def report(bench: Bench) -> None:
     rounds = bench.interleave(*(lambda count=count: cpu_costs(bench, count) for count in SHARD_COUNTS))
     cpu = {
         count: {key: median(result[key] for result in results) for key in results[0]}
@@ -167,33 +129,21 @@ def report(bench: Bench, index_steps: int) -> None:
         [[title, *(f"{costs[key] * unit:.3g}" for costs in cpu.values())] for key, title, unit in lines],
     )
 
-    index = {name: index_costs(bench, name, index_steps) for name in SELECTORS}
-    print_table(
-        [
-            f"One server with {index_steps:,} steps",
-            "Heap (B/step)",
-            "Peak (B/step)",
-            "Restart (s per 10M steps)",
-        ],
-        [[n, f"{c['heap']:.1f}", f"{c['peak']:.1f}", f"{c['restart'] * 1e7:.1f}"] for n, c in index.items()],
-    )
     size = footprint(bench)
     print(
         f"An idle server holds {size['idle'] / 2**20:.0f} MiB, and {size['actor'] / 2**20:.2f} MiB more "
-        f"for each actor. A step takes {size['disk']:.0f} bytes of disk.\n"
+        f"for each actor. A step takes {size['disk']:.0f} bytes of disk."
     )
-    print_estimate(cpu, index, size)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.shards", description=__doc__)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--seconds", type=float, default=4, help="of each timed load")
-    parser.add_argument("--index-steps", type=int, default=20_000_000, help="for memory and restart time")
     args = parser.parse_args()
     cache.CACHE.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix="run-", dir=cache.CACHE) as scratch:
-        report(Bench(args.rounds, args.seconds, None, Path(scratch)), args.index_steps)
+        report(Bench(args.rounds, args.seconds, None, Path(scratch)))
 
 
 if __name__ == "__main__":
