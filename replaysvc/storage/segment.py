@@ -18,6 +18,7 @@ from replaysvc.storage.format1.chunk import Format1Chunk
 from replaysvc.storage.records import Entry
 
 _CHUNKS, _INDEX = b"D", b"I"
+_SMALL_CHUNK_BYTES = 32 << 10  # reading all of it costs less than waiting for the disk twice
 _CACHED_HEADERS, _CACHED_HEADER_BYTES = 4096, 4096  # for all stores of a process together
 
 
@@ -49,9 +50,11 @@ class Segment:
             self._file = weakref.ref(file)
         return file
 
-    def will_open(self, row: tuple[Any, ...]) -> None:
-        """Start to read a chunk's header in the background."""
-        self.file().will_read(row[4], row[6])
+    def will_open(self, row: tuple[Any, ...]) -> bool:
+        """Start to read a chunk's header in the background, or all of a small one. Return True for all."""
+        whole = row[5] <= _SMALL_CHUNK_BYTES
+        self.file().will_read(row[4], row[5] if whole else row[6])
+        return bool(whole)
 
     def chunk(self, row: tuple[Any, ...]) -> SealedChunk:
         return _recent_chunk(self, row) if 0 < row[6] <= _CACHED_HEADER_BYTES else self.open(row)

@@ -11,6 +11,8 @@ from replaysvc.storage.format import Damage
 from replaysvc.storage.reading import HeadBlocks
 
 _COLD_SECONDS = 150e-6  # a read from the page cache takes a tenth of this
+# Fetching ahead makes a cold batch look warm, so each slow one extends it, up to this many batches.
+_COLD_BATCHES = 64
 
 
 def plan_columns(
@@ -26,7 +28,7 @@ def plan_columns(
 
 class WindowReader:
     def __init__(self) -> None:
-        self._cold = False
+        self._cold = 0  # the batches that are still to be fetched ahead
 
     def read(self, located: Located, starts: Array, length: int, out: list[ColumnRuns]) -> None:
         """Append the runs of each window to the columns of `out`."""
@@ -40,16 +42,16 @@ class WindowReader:
         read = located.reader.read
         for which, low, high, source in pieces:
             read(numbers[which], source, wanted, origins[which], low, high)
-        self._cold = time.perf_counter() - began > _COLD_SECONDS * len(pieces) * len(out)
+        slow = time.perf_counter() - began > _COLD_SECONDS * len(pieces) * len(out)
+        self._cold = min(2 * self._cold + 16, _COLD_BATCHES) if slow else max(0, self._cold - 1)
 
 
 def _fetch_ahead(located: Located, pieces: list[Piece], origins: list[int], out: list[ColumnRuns]) -> None:
-    """The last batch waited for the disk, so have it fetch all headers at once, and then all parts."""
+    """A recent batch waited for the disk, so have it fetch all headers at once, and then all parts."""
     sealed = [(located.reader.segments[p[3][3]], *p) for p in pieces if not isinstance(p[3], HeadBlocks)]
     with contextlib.suppress(Damage, OSError):  # the read itself will report it
-        for segment, *_, row in sealed:
-            segment.will_open(row)
-        for segment, which, low, high, row in sealed:
+        large = [piece for piece in sealed if not piece[0].will_open(piece[-1])]
+        for segment, which, low, high, row in large:
             chunk = segment.chunk(row)
             for column, steps, _ in out:
                 if low < origins[which] + steps and column.index < chunk.columns:
