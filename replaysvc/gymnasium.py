@@ -151,7 +151,7 @@ class Collector:
             after = _with_finals(space, after, finals, finishing)
         before, actions = _batch(space, obs), _batch(self._env.action_space, action)
         writer = self.buffer._batch_writer(self._count)
-        writer.add(before, actions, numbers[0], after, numbers[1], numbers[2], ~self._resetting)
+        writer.add(before, actions, numbers[0], after, numbers[1], numbers[2], None, mask=~self._resetting)
 
     def _store_each(
         self, obs: Any, action: Any, new_obs: Any, numbers: tuple[Array, ...], finals: Any, finishing: Array

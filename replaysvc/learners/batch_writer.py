@@ -17,7 +17,7 @@ from replaysvc.core.errors import SchemaError, quoted
 from replaysvc.core.interrupts import holding, shielded
 from replaysvc.core.schema import Array, Schema
 from replaysvc.learners.nesting import Nesting
-from replaysvc.learners.transition_writer import FLAGS, check_same_keys, known_fields
+from replaysvc.learners.transition_writer import FLAGS, check_same_keys, known_fields, led_to_row
 
 
 class _Latest(NamedTuple):
@@ -35,12 +35,13 @@ def count_environments(reward: Any) -> int:
 
 
 def flattened(count: int, fields: Collection[str], *transitions: Any) -> list[dict[str, Any]]:
-    """The fields of obs, action and next_obs, and the three numbers, checked for their leading axis."""
-    obs, action, reward, next_obs, terminated, truncated = transitions
+    """The fields of obs, of the action and extras, of next_obs, and the three numbers, with leading axes."""
+    obs, action, reward, next_obs, terminated, truncated, extras = transitions
     flats = [_flat("obs", obs, fields), _flat("prev_action", action, fields), _flat("obs", next_obs, fields)]
     if not all(flats):
         raise SchemaError("A transition's observation and action must not be empty mappings.")
     check_same_keys(flats[0], flats[2])
+    flats[1] |= _flat("extras", led_to_row(action, extras).get("extras", {}), fields)
     flats.append({"reward": reward, "terminated": terminated, "truncated": truncated})
     return [rows.with_leading_axes(flat, (count,)) for flat in flats]
 
@@ -60,16 +61,16 @@ class BatchWriter:
         # wherever an interrupt stops that.
         self._latest = {0: _Latest(np.zeros(count, bool), {})}
 
-    def add(
-        self, obs: Any, action: Any, reward: Any, next_obs: Any, terminated: Any, truncated: Any, mask: Any
-    ) -> None:
+    def add(self, *transitions: Any, mask: Any) -> None:
+        """It takes the arguments of `ReplayBuffer.add_batch`, from `obs` to `extras`."""
+        obs, action, *_, extras = transitions
         self.writer._feed.check_usable()
         chosen = rows.check_mask(mask, self._count)
         environments = self.writer._feed.everyone if chosen is None else chosen.nonzero()[0]
         schema = self.writer._feed.schema
         stored = known_fields(self.writer, self._table)
         known = stored.specs if stored else {}
-        flats = flattened(self._count, known, obs, action, reward, next_obs, terminated, truncated)
+        flats = flattened(self._count, known, *transitions)
         before, acted, after, numbers = (rows.selected(flat, chosen) for flat in flats)
         if not len(environments):
             return
@@ -88,9 +89,7 @@ class BatchWriter:
             trial = stored or Schema.lay_out(specs, lambda _: False)  # a bad transition must change nothing
             for row in (following, {**following, **before}):
                 converted(row, trial, leading)
-            self.nesting.record(
-                [*values.leaves("obs", obs, known), *values.leaves("prev_action", action, known)]
-            )
+            self.nesting.record({"obs": obs, **led_to_row(action, extras)}, known)
             self.writer._use_fields(specs)  # another actor may have fixed them first
         self.nesting.retry()
         schema = self.writer._schema_for(following, leading)

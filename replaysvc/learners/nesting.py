@@ -1,8 +1,10 @@
-"""Records on a table how observations and actions were nested, where their fields' names do not show it."""
+"""Records on a table how a transition's values were nested, where their fields' names do not show it."""
 
+from collections.abc import Collection, Mapping
 from concurrent.futures import Future
 from typing import Any
 
+from replaysvc.client import values
 from replaysvc.client.table import Table
 from replaysvc.core.errors import Unavailable
 from replaysvc.core.nested import KeyPath, name_of
@@ -17,8 +19,9 @@ class Nesting:
         self.key_paths: list[KeyPath] = []
         self._recording: Future[bool] | None = None  # the latest try, unless one succeeded
 
-    def record(self, leaves: list[tuple[KeyPath, Any]]) -> None:
-        self.key_paths = [path for path, _ in leaves if path != tuple(name_of(path).split("/"))]
+    def record(self, named: Mapping[str, Any], fields: Collection[str]) -> None:
+        paths = (path for name, value in named.items() for path, _ in values.leaves(name, value, fields))
+        self.key_paths = [path for path in paths if path != tuple(name_of(path).split("/"))]
         if self.key_paths and not self._try():
             self._recording = waiting_pool.get().submit(self._try)
 

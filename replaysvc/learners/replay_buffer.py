@@ -1,7 +1,7 @@
 """A ring of transitions for DQN, SAC and TD3, as a view on a table."""
 
 import functools
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Mapping
 from types import TracebackType
 from typing import Any, NoReturn
 
@@ -21,10 +21,13 @@ from replaysvc.client.write.writer import check_worker
 from replaysvc.core import limits
 from replaysvc.core.errors import Closed, InvalidRequest, SchemaError, quoted
 from replaysvc.core.interrupts import shielded
-from replaysvc.core.policies import Selector, Uniform
+from replaysvc.core.paths import FilePath
+from replaysvc.core.policies import Selector
 from replaysvc.core.process import PerProcess
 from replaysvc.core.retry import Deadline
 from replaysvc.learners.batch_writer import BatchWriter, count_environments, flattened
+from replaysvc.learners.own_table import open_own_table
+from replaysvc.learners.seeds import SeedSeries
 from replaysvc.learners.transition_reader import TransitionReader
 from replaysvc.learners.transition_writer import TransitionWriter
 from replaysvc.learners.transitions import Transitions
@@ -35,26 +38,29 @@ _DELIVERY_SECONDS = 5  # a sample with a shorter timeout still sees the buffer's
 
 
 class ReplayBuffer:
-    """A buffer of transitions for DQN, SAC and TD3, on a temporary store of its own or on any table.
+    """A buffer of transitions for DQN, SAC and TD3, on a store of its own or on any table.
 
     `len(buffer)` is the number of transitions that can be drawn. It is thread-safe. On a table from `connect`
     it can be pickled or forked, and each process then writes streams of its own.
 
     Args:
-        capacity: The steps of a temporary table. An episode of n transitions takes n + 1.
+        capacity: The steps of its own table. An episode of n transitions takes n + 1.
         n_step: The most rewards that a transition sums. Like the next two, it applies when sampling.
         gamma: The discount, from 0 to 1.
         frame_stack: The frames in each observation. Add single frames.
-        selector: That of the temporary table. None is `Uniform()`.
+        selector: That of its own table. None is `Uniform()`.
         table: The table to use, in place of `capacity` and `selector`.
         worker: The label of its streams.
         obs_keys: The observation's field in a table that was written some other way, or a list of fields,
             which makes it a dict. None is "obs".
         timeout: The seconds that `add`, `flush` and `close` may wait, or None for no limit.
+        seed: Makes the whole series of its samples repeatable, in this process. None is random.
+        directory: Where its own table is kept, and resumed from if it is there. None is a temporary one.
 
     Raises:
         InvalidRequest: An argument is out of range, or both or neither of `capacity` and `table` are given.
-        StorageError: No temporary directory can be written to.
+        SettingsError: The directory holds more steps than `capacity`.
+        StorageError: The directory is in use or cannot be written to.
     """
 
     def __init__(
@@ -69,6 +75,8 @@ class ReplayBuffer:
         worker: int | np.integer[Any] | str = 0,
         obs_keys: str | Iterable[str] | None = None,
         timeout: float | None = None,
+        seed: int | None = None,
+        directory: FilePath | None = None,
     ) -> None:
         self.n_step = limits.check_int("n_step", n_step, 1, limits.TRANSITION_SPAN)
         self.gamma = limits.check_float("gamma", gamma, 0, 1)
@@ -76,34 +84,24 @@ class ReplayBuffer:
         self._worker = check_worker(worker)
         self._obs_keys = _check_obs_keys(obs_keys)
         self._timeout = limits.check_timeout(timeout)
+        self._seeds = SeedSeries(seed)
         self._reader: TransitionReader | None = None
         self._streams: PerProcess[dict[int | None, TransitionWriter]] = PerProcess(dict)  # by `env`
         self._batches: PerProcess[dict[int, BatchWriter]] = PerProcess(dict)  # by their environments
         self._group = PerProcess(WriterGroup)
         self._closed = False
         self._own_store: stores.Store | None = None
+        self._temporary = table is None and directory is None
         if table is None:
-            table = self._temporary_table(capacity, selector)
+            self._own_store, table = open_own_table(capacity, selector, directory)
+            lifetime.when_collected(self, self._own_store.close).atexit = False
         elif not isinstance(table, Table):
             raise InvalidRequest(f"table must be a replaysvc.Table, not {quoted(table)}.")
         elif capacity is not None or selector is not None:
             raise InvalidRequest("A table has its own capacity and selector: give them to create_table.")
+        elif directory is not None:
+            raise InvalidRequest("A table is kept by its store, so give either table= or directory=.")
         self.table = table
-
-    def _temporary_table(self, capacity: int | None, selector: Selector | None) -> Table:
-        if capacity is None:
-            raise InvalidRequest("A ReplayBuffer needs a capacity, or a table= to work on.")
-        # One transition takes two rows.
-        capacity = limits.check_int("capacity", capacity, 2, limits.CAPACITY)
-        if getattr(selector, "consumes", False):
-            raise InvalidRequest("A ReplayBuffer draws at random, so its selector cannot be Fifo().")
-        self._own_store = store = stores.open_temporary("replaysvc-buffer-")
-        lifetime.when_collected(self, store.close).atexit = False
-        try:
-            return store.create_table("transitions", capacity, selector=selector or Uniform())
-        except BaseException:
-            store.close()
-            raise
 
     def __repr__(self) -> str:
         return f"<replaysvc.ReplayBuffer of {self.n_step}-step transitions on {self.table!r}>"
@@ -111,7 +109,7 @@ class ReplayBuffer:
     def __reduce__(self) -> tuple[Any, ...]:
         if self._own_store is not None:
             raise InvalidRequest(
-                "A ReplayBuffer with a temporary store belongs to one process. To share one, run "
+                "A ReplayBuffer with a store of its own belongs to one process. To share one, run "
                 "`replaysvc serve` and pass table= from replaysvc.connect()."
             )
         names = ("table", "n_step", "gamma", "frame_stack", "_worker", "_obs_keys", "_timeout")
@@ -133,6 +131,7 @@ class ReplayBuffer:
         truncated: Any = False,
         *,
         env: int | None = None,
+        extras: Mapping[str, Any] | None = None,
     ) -> None:
         """Copy one transition. If `obs` is not the previous `next_obs`, a new episode begins.
 
@@ -144,6 +143,7 @@ class ReplayBuffer:
             terminated: Whether the episode ended in a terminal state.
             truncated: Whether it was cut off, as by a time limit.
             env: With several environments, the number of this one. Each gets a stream of its own.
+            extras: Further values to keep with it, by name. Every transition needs the same names.
 
         Raises:
             SchemaError: A value does not fit the table's fields. Nothing was stored.
@@ -160,7 +160,14 @@ class ReplayBuffer:
             fresh = TransitionWriter(self.table, worker, self._timeout)
             self._group.get().add(fresh.writer)
             stream = streams.setdefault(env, fresh)
-        stream.add(obs, action, reward, next_obs, terminated, truncated)
+        try:
+            stream.add(obs, action, reward, next_obs, terminated, truncated, extras)
+        except SchemaError as error:
+            if (count := max(map(_length, (reward, terminated, truncated)))) <= 1:
+                raise
+            raise SchemaError(
+                f"{error} add() takes one transition. For {count} environments at once, use add_batch()."
+            ) from None
 
     def add_batch(
         self,
@@ -170,7 +177,7 @@ class ReplayBuffer:
         next_obs: Any,
         terminated: Any,
         truncated: Any,
-        *,
+        extras: Mapping[str, Any] | None = None,
         mask: Any = None,
     ) -> None:
         """Copy a transition of each environment, with no Python work for each: all of them, or none.
@@ -185,6 +192,7 @@ class ReplayBuffer:
             next_obs: The observations that followed. Where an episode ends, its final one.
             terminated: For each, whether its episode ended in a terminal state.
             truncated: For each, whether it was cut off, as by a time limit.
+            extras: Further values to keep with them, by name. Every call needs the same names.
             mask: One bool for each environment. Only those marked True add a transition. None is all.
 
         Raises:
@@ -195,16 +203,14 @@ class ReplayBuffer:
             Closed: The buffer or its store is closed.
         """
         self._check_open()
-        count, transitions = (
-            count_environments(reward),
-            (obs, action, reward, next_obs, terminated, truncated),
-        )
+        count = count_environments(reward)
+        transitions = obs, action, reward, next_obs, terminated, truncated, extras
         used = [number for number, batch in self._batches.get().copy().items() if batch.writer.steps]
         if used and count not in used:
             raise SchemaError(f"Earlier batches had {used[0]} environments, but `reward` has {count}.")
         if not used:  # a wrong axis must open no streams
             flattened(count, self.table.fields, *transitions)
-        self._batch_writer(count).add(*transitions, mask)
+        self._batch_writer(count).add(*transitions, mask=mask)
 
     def _batch_writer(self, count: int) -> BatchWriter:
         self._check_open()
@@ -236,13 +242,13 @@ class ReplayBuffer:
         self.table.flush(deadline.left)
 
     def close(self) -> None:
-        """Flush and end its streams. A temporary store is deleted.
+        """Flush and end its streams. A store of its own is closed, and deleted if it is temporary.
 
         Raises:
             WriteTimeout: The buffer's timeout passed. It stays open, and keeps sending its steps.
         """
-        if self._own_store is not None:
-            self._own_store.close()
+        if self._temporary or (self._closed and self._own_store is not None):
+            self._end()
         elif lifetime.after_interrupt():  # as in a `finally` that Ctrl-C has reached
             self._finish_or_warn()
         else:
@@ -251,12 +257,18 @@ class ReplayBuffer:
             flush_all(self._writers(), deadline.left)
             self._closed = True
             close_all(self._writers(), deadline.left)
+            self._end()
+
+    def _end(self) -> None:
+        if self._own_store is not None:
+            self._own_store.close()
         self._closed = True
 
     def _finish_or_warn(self) -> None:
         """It is bounded, and does not hide the exception that is on its way out."""
         self._closed = True
         lifetime.finish_or_warn(abandon_all(self._writers()), self._timeout)
+        self._end()
 
     def __enter__(self) -> Self:
         return self
@@ -264,7 +276,7 @@ class ReplayBuffer:
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        if error is None or self._own_store is not None:
+        if error is None or self._temporary:
             self.close()
         else:
             self._finish_or_warn()
@@ -295,7 +307,7 @@ class ReplayBuffer:
         Args:
             batch_size: The number of transitions.
             replace: Whether a transition may appear twice in a batch.
-            seed: The same seed on the same contents gives the same result. None is random.
+            seed: The same seed on the same contents gives the same result. None follows the buffer's seed.
             timeout: The seconds to wait for data, or None for no limit.
             beta: Replaces the selector's exponent of the importance weights, to anneal it.
             mode: "train", or "eval" to leave the priorities and the rate limit alone.
@@ -313,8 +325,13 @@ class ReplayBuffer:
             self._make_reader(draw, replace, deadline, patient=timeout is not None)
 
         def draw_and_decode() -> Transitions:
-            request, reader = self._prepare(draw, replace, deadline)
-            return reader.decode(*self.table._draw_transitions(request, deadline.left), self.frame_stack)
+            with self._seeds.seeding(draw):
+                while True:
+                    request, reader = self._prepare(draw, replace, deadline)
+                    reply, payload, schema = self.table._draw_transitions(request, deadline.left)
+                    if not reader.lacks_extras_of(schema):
+                        return reader.decode(reply, payload, schema, self.frame_stack)
+                    self._make_reader(draw, replace, deadline, patient=True)
 
         return shielded(draw_and_decode)
 
@@ -333,7 +350,7 @@ class ReplayBuffer:
         Args:
             batch_size: The number of transitions.
             replace: Whether a transition may appear twice in a batch.
-            seed: The same seed on the same contents gives the same result. None is random.
+            seed: The same seed on the same contents gives the same result. None follows the buffer's seed.
             timeout: The seconds to wait for data, or None for no limit.
             beta: Replaces the selector's exponent of the importance weights, to anneal it.
             mode: "train", or "eval" to leave the priorities and the rate limit alone.
@@ -344,9 +361,9 @@ class ReplayBuffer:
 
         def start() -> tuple[Pipeline, TransitionReader]:
             draw, deadline = make_draw(self.table.name, batch_size, mode, seed, beta), _deadline(timeout)
-            if self._reader is None:
-                self._make_reader(draw, replace, deadline, patient=timeout is not None)
-            request, reader = self._prepare(draw, replace, deadline)
+            self._make_reader(draw, replace, deadline, patient=timeout is not None or bool(self._reader))
+            with self._seeds.seeding(draw):
+                request, reader = self._prepare(draw, replace, deadline)
             return self.table._transition_series(request, timeout), reader
 
         return _TransitionBatches(start, self.frame_stack)
@@ -435,6 +452,12 @@ def _check_obs_keys(obs_keys: str | Iterable[str] | None) -> str | tuple[str, ..
     if not names:
         raise InvalidRequest("obs_keys must name at least one field.")
     return names[0] if obs_keys is None or isinstance(obs_keys, str) else names
+
+
+def _length(value: Any) -> int:
+    """That of an array's first axis, or of a list. It is 1 for anything else."""
+    shape = (len(value),) if isinstance(value, list | tuple) else getattr(value, "shape", ())
+    return int(shape[0]) if len(shape) else 1
 
 
 def _deadline(timeout: float | None) -> Deadline:

@@ -37,17 +37,22 @@ class TransitionReader:
             raise SchemaError(
                 "Transitions need a field 'prev_action' or 'action', and the table has neither."
             )
+        self._extras = _extras_among(fields)
+
+    def lacks_extras_of(self, schema: Schema) -> bool:
+        """Whether the table has gained some."""
+        return bool(schema.defaults) and not set(_extras_among(schema.defaults)) <= set(self._extras)
 
     def name_fields(self, request: pb.TransitionsRequest) -> None:
         request.obs_keys.extend(self._observed)
-        request.action_keys.extend(self._acted)
+        request.action_keys.extend(self._acted + self._extras)  # both belong to a transition's first step
         request.action_leads_to_row = self._action_key == "prev_action"
 
     def decode(
         self, reply: pb.Transitions, payload: Sequence[Bytes], schema: Schema, frame_stack: int
     ) -> Transitions:
         """Every array is a copy, which the caller owns."""
-        observed, acted = schema.select(self._observed), schema.select(self._acted)
+        observed, acted = schema.select(self._observed), schema.select(self._acted + self._extras)
         ids = _copied(reply.rows.step_ids, np.uint8).reshape(-1, step_ids.SIZE)
         stacks = (2, len(ids), frame_stack) if frame_stack > 1 else (2, len(ids))
         frames = np.frombuffer(reply.frames, "<i4").reshape(stacks)
@@ -70,6 +75,7 @@ class TransitionReader:
             probability=drawn["probability"],
             long_term=drawn["long_term"],
             step_ids=ids,
+            extras=unflatten("extras/", actions, self._paths),
         )
 
     def _observation(self, flat: dict[str, Array]) -> Any:
@@ -77,6 +83,10 @@ class TransitionReader:
         if isinstance(keys, str):
             return unflatten(keys, flat, self._paths)
         return {key: unflatten(key, flat, self._paths) for key in keys}
+
+
+def _extras_among(fields: Iterable[str]) -> list[str]:
+    return [name for name in fields if name.startswith("extras/")]
 
 
 def _copied(data: bytes, dtype: Any) -> Array:

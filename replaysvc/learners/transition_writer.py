@@ -35,7 +35,9 @@ class TransitionWriter:
         self._cut_short: OrderedDict[int, None] = OrderedDict()  # hashes of such episodes' last observations
         self._resumed = 0
 
-    def add(self, obs: Any, action: Any, reward: Any, next_obs: Any, terminated: Any, truncated: Any) -> None:
+    def add(
+        self, obs: Any, action: Any, reward: Any, next_obs: Any, terminated: Any, truncated: Any, extras: Any
+    ) -> None:
         terminated, truncated = _flag("terminated", terminated), _flag("truncated", truncated)
         rest = {
             # A Python float is the writer's quickest case, and makes a new table's rewards float32.
@@ -44,39 +46,37 @@ class TransitionWriter:
             "is_last": terminated or truncated,
             "is_terminal": terminated,
         }
-        holding(self._lock, self._add, obs, action, next_obs, rest)
+        holding(self._lock, self._add, obs, led_to_row(action, extras), next_obs, rest)
 
-    def _add(self, obs: Any, action: Any, next_obs: Any, rest: dict[str, Any]) -> None:
+    def _add(self, obs: Any, led: dict[str, Any], next_obs: Any, rest: dict[str, Any]) -> None:
         position, schema = self.writer.position, self.writer._feed.schema
         latest = self._latest.get(position)
         if schema is None or latest is None or latest != _stored_bytes(obs, schema):
-            self._open_episode(obs, action, next_obs, rest)
+            self._open_episode(obs, led, next_obs, rest)
             if schema is not None and latest is not None:
                 self._note_break(latest, _stored_bytes(obs, schema))
             return
-        row = _flat("obs", next_obs, schema.fields) | _flat("prev_action", action, schema.fields) | rest
+        row = _flat("obs", next_obs, schema.fields) | _all_flat(led, schema.fields) | rest
         schema = self.writer._schema_for(row, ())
         following = None if rest["is_last"] else _stored_bytes(next_obs, schema)
         self._latest = {position: latest, position + 1: following}
         self.writer.add(row)
 
-    def _open_episode(self, obs: Any, action: Any, next_obs: Any, rest: dict[str, Any]) -> None:
+    def _open_episode(self, obs: Any, led: dict[str, Any], next_obs: Any, rest: dict[str, Any]) -> None:
         """Write the first row and the one that follows it: both, or neither."""
         schema = self.writer._feed.schema
         stored = known_fields(self.writer, self._table)
         known = stored.specs if stored else {}
-        acted = _flat("prev_action", action, known)
+        acted = _all_flat(led, known)
         opening = {"reward": 0.0, "is_first": True, "is_last": False, "is_terminal": False}
         flats = _flat("obs", obs, known) | acted | opening, _flat("obs", next_obs, known) | acted | rest
-        if not names_under("obs", flats[0]) or not acted:
+        if not names_under("obs", flats[0]) or not names_under("prev_action", acted):
             raise SchemaError("A transition's observation and action must not be empty mappings.")
         if schema is None:
             specs = known or values.infer_joined_specs(*flats)
             # A bad transition must change nothing.
             _stacked(flats, stored or Schema.lay_out(specs, lambda _: False))
-            self.nesting.record(
-                [*values.leaves("obs", obs, known), *values.leaves("prev_action", action, known)]
-            )
+            self.nesting.record({"obs": obs, **led}, known)
             schema = self.writer._use_fields(specs)  # another actor may have fixed them first
         else:
             self.nesting.retry()
@@ -102,6 +102,22 @@ class TransitionWriter:
                 "The transitions of several environments seem to be interleaved. Each break is stored as a "
                 "truncation, which cuts n-step returns and frame stacks short. Pass env=NUMBER to add()."
             )
+
+
+def led_to_row(action: Any, extras: Any) -> dict[str, Any]:
+    """A transition's values that are stored with its reward, in the row of `next_obs`."""
+    if extras is None:
+        return {"prev_action": action}
+    if not isinstance(extras, Mapping):
+        raise SchemaError(f"extras must be a mapping from names to values, not {type(extras).__name__}.")
+    return {"prev_action": action, "extras": extras}
+
+
+def _all_flat(named: Mapping[str, Any], fields: Collection[str]) -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for name, value in named.items():
+        flat |= _flat(name, value, fields)
+    return flat
 
 
 def _flat(name: str, value: Any, fields: Collection[str]) -> dict[str, Any]:

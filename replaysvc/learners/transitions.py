@@ -29,6 +29,7 @@ class Transitions:
         probability: Its chance in one draw.
         long_term: Whether it came from the reservoir.
         step_ids: uint8 of shape (rows, 20): of the row after each observation, which holds its priority.
+        extras: A dict of the `extras` that were added with its first step.
     """
 
     obs: Any
@@ -42,6 +43,10 @@ class Transitions:
     probability: Array
     long_term: Array
     step_ids: Array
+    extras: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"extras": {}}, **state)  # release 0.1 pickled none
 
     def __len__(self) -> int:
         return len(self.step_ids)
@@ -66,7 +71,7 @@ class Transitions:
         def shaped(action: Any) -> Any:
             return as_index(action[:, None] if action_column and action.ndim == 1 else action)
 
-        arrays = {name: getattr(self, name) for name in ("obs", "action", "next_obs", *_NUMBERS)}
+        arrays = {name: getattr(self, name) for name in ("obs", "action", "next_obs", "extras", *_NUMBERS)}
         tensors = to_tensors(arrays)
         tensors["action"] = map_leaves(shaped, tensors["action"])
         tensors |= {name: tensors[name].float() for name in _NUMBERS}

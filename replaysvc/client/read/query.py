@@ -28,15 +28,18 @@ def check_selection(keys: Iterable[str] | None) -> tuple[str, ...] | None:
     return names
 
 
+def seed_words(seed: int | None) -> tuple[int, ...]:
+    return () if seed is None else divmod(limits.check_int("seed", seed, 0, 2**128 - 1), 2**64)
+
+
 def make_draw(table: str, batch_size: int, mode: str, seed: int | None, beta: float | None) -> pb.Draw:
     if mode not in _MODES:
         raise InvalidRequest(f"mode must be 'train' or 'eval', not {quoted(mode)}.")
-    words = [] if seed is None else divmod(limits.check_int("seed", seed, 0, 2**128 - 1), 2**64)
     return pb.Draw(
         table=table,
         batch_size=limits.check_int("batch_size", batch_size, 1, limits.BATCH_SIZE),
         evaluation=mode != "train",
-        seed=words,
+        seed=seed_words(seed),
         beta=None if beta is None else limits.check_float("beta", beta, 0, 16),
     )
 

@@ -1,0 +1,35 @@
+"""The table of a buffer that was given none: in a temporary store, or in a directory where it resumes."""
+
+from replaysvc.client import store as stores
+from replaysvc.client.table import Table
+from replaysvc.core import limits
+from replaysvc.core.errors import InvalidRequest, SettingsError
+from replaysvc.core.paths import FilePath
+from replaysvc.core.policies import Selector, Uniform
+
+_NAME = "transitions"
+
+
+def open_own_table(
+    capacity: int | None, selector: Selector | None, directory: FilePath | None
+) -> tuple[stores.Store, Table]:
+    if capacity is None:
+        raise InvalidRequest("A ReplayBuffer needs a capacity, or a table= to work on.")
+    capacity = limits.check_int("capacity", capacity, 2, limits.CAPACITY)  # one transition takes two rows
+    if getattr(selector, "consumes", False):
+        raise InvalidRequest("A ReplayBuffer draws at random, so its selector cannot be Fifo().")
+    store = stores.open_temporary("replaysvc-buffer-") if directory is None else stores.open(directory)
+    try:
+        if _NAME not in store.tables():
+            return store, store.create_table(_NAME, capacity, selector=selector or Uniform())
+        table = store.table(_NAME)
+        if capacity < (held := len(table)):
+            raise SettingsError(
+                f"The buffer in {directory} holds {held} steps, and a capacity of {capacity} would delete "
+                "some for good. Give a larger one, or another directory. Nothing was changed."
+            )
+        table.configure(capacity=capacity, selector=selector or Uniform())
+        return store, table
+    except BaseException:
+        store.close()
+        raise
