@@ -456,8 +456,7 @@ def _check_obs_keys(obs_keys: str | Iterable[str] | None) -> str | tuple[str, ..
 
 def _length(value: Any) -> int:
     """That of an array's first axis, or of a list. It is 1 for anything else."""
-    shape = (len(value),) if isinstance(value, list | tuple) else getattr(value, "shape", ())
-    return int(shape[0]) if len(shape) else 1
+    return len(value) if isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0 else 1
 
 
 def _deadline(timeout: float | None) -> Deadline:
