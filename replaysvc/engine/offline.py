@@ -128,7 +128,7 @@ class OfflineTable:
         """How many steps the table took in after this one."""
         index = self.state.contents.index
         return index.next_arrival - int(
-            index.arrivals(index.slots(np.array([stream])), np.array([position]))[0]
+            index.arrivals.at(index.slots(np.array([stream])), np.array([position]))[0]
         )
 
     def read(self, stretch: Stretch, slice_bytes: int) -> Iterator[dict[str, Array]]:

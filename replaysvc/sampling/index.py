@@ -4,8 +4,7 @@ Each stream has a slot, which is its place in these arrays. Slot 0 stands for an
 and stays empty. The table's lock guards it all.
 """
 
-from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -33,6 +32,15 @@ class Spans(NamedTuple):
     stops: Array
 
 
+class StepArrivals(Protocol):
+    """When stored steps arrived, by their slots and positions."""
+
+    def at(self, slots: Array, positions: Array) -> Array: ...
+
+    def at_least(self, slots: Array, positions: Array) -> Array:
+        """No step from each position on arrived before this. It reads no file."""
+
+
 class StepIndex:
     """The FIFO holds each stream's steps from `first` to `next`, less its `gaps`.
 
@@ -43,8 +51,8 @@ class StepIndex:
     when it is next used, so writing costs the same however many sets there are.
     """
 
-    def __init__(self, arrivals: Callable[[Array, Array], Array]) -> None:
-        self.arrivals = arrivals  # of stored steps, by slots and positions
+    def __init__(self, arrivals: StepArrivals) -> None:
+        self.arrivals = arrivals
         self.numbers: Array = np.full(1, -1)
         self.first: Array = np.zeros(1, np.int64)
         self.next: Array = np.zeros(1, np.int64)

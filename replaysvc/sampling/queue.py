@@ -15,11 +15,26 @@ _NONE = np.empty(0, np.int64)
 
 def earliest_finished(valid: ValidWindows, slots: Array, cursors: Array, stride: int, limit: int) -> Array:
     """The ends of up to `limit` windows, as step keys, walking each stream from its cursor by `stride`."""
-    best, arrivals = _NONE, _NONE
-    starts, depth = cursors + valid.shape.length - 1, -(-limit // max(1, len(slots)))
+    starts = cursors + valid.shape.length - 1
+    if not 0 < 2 * limit < len(slots):
+        return _with_earliest(valid, slots, starts, stride, limit, _NONE, _NONE)[0]
+    # An exact arrival may have to be read from a file, so bounds rule out most of many streams.
+    bounds = valid.index.arrivals.at_least(slots, starts)
+    near, far = np.split(bounds.argpartition(limit), [limit])
+    best, arrivals = _with_earliest(valid, slots[near], starts[near], stride, limit, _NONE, _NONE)
+    if len(best) == limit:
+        far = far[bounds[far] < arrivals[-1]]
+    return _with_earliest(valid, slots[far], starts[far], stride, limit, best, arrivals)[0]
+
+
+def _with_earliest(
+    valid: ValidWindows, slots: Array, starts: Array, stride: int, limit: int, best: Array, arrivals: Array
+) -> tuple[Array, Array]:
+    """The `best` ends and their arrivals, improved by those of these streams from their `starts` on."""
+    depth = -(-limit // max(1, len(slots)))
     while len(slots) and limit:
         which, ends = valid.walk(slots, starts, stride, depth)
-        found = valid.index.arrivals(slots[which], ends)
+        found = valid.index.arrivals.at(slots[which], ends)
         arrivals = np.concatenate((arrivals, found))
         order = arrivals.argsort(kind="stable")[:limit]
         best, arrivals = np.concatenate((best, step_keys(slots[which], ends)))[order], arrivals[order]
@@ -29,7 +44,7 @@ def earliest_finished(valid: ValidWindows, slots: Array, cursors: Array, stride:
         if len(best) == limit:
             last = last[found[last] < arrivals[-1]]
         slots, starts, depth = slots[which[last]], ends[last] + stride, 2 * depth
-    return best
+    return best, arrivals
 
 
 class OnlineQueue:
@@ -76,7 +91,7 @@ class OnlineQueue:
 
     def _past_stale(self, slots: Array, cursors: Array, length: int, stale_before: int) -> Array:
         """Skip each window that ended before that arrival, and a short tail that did."""
-        arrivals, stops = self._index.arrivals, self._index.next[slots]
+        arrivals, stops = self._index.arrivals.at, self._index.next[slots]
         windows = (stops - cursors) // length
         stale = arrivals(slots, np.minimum(cursors + length, stops) - 1) < stale_before
         low, high = stale.astype(np.int64), windows * stale  # the first fresh window is between them

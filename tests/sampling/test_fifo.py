@@ -88,3 +88,25 @@ def test_a_kill_serves_nothing_twice(server):
         assert np.array_equal(table.sample(5, 10, context=2)["t"][:, 0], [30, 40, 50, 60, 70])
         table.sample(1, 10, context=2)
         wait_until(lambda: not list(server.data.rglob("*.segment")))
+
+
+@pytest.mark.parametrize("share", [1, 0.6], ids=["even", "uneven"])
+def test_windows_of_many_streams_come_in_the_order_in_which_they_were_finished(tmp_path, share):
+    rng, positions, finished = np.random.default_rng(0), np.zeros(40, int), []
+
+    def write(table, turns):
+        positions[:] = 0
+        with table.vector_writer(40) as writer:
+            for _ in range(turns):
+                mask, names = rng.random(40) < share, len(finished) * 100 + np.arange(40)
+                writer.add({"name": names}, mask=mask)
+                positions[mask] += 1
+                finished.append(names[mask & (positions % 5 == 0)])
+
+    with replaysvc.open(tmp_path) as store:  # closing it seals these
+        write(store.create_table("t", 10_000, chunk_size=16, selector=replaysvc.Fifo()), 40)
+    with replaysvc.open(tmp_path) as store:
+        write(table := store.table("t"), 12)
+        expected = np.concatenate(finished)
+        served = np.concatenate([table.sample(3, 5)["name"][:, -1] for _ in range(len(expected) // 3)])
+    assert len(served) > 200 and np.array_equal(served, expected[: len(served)])

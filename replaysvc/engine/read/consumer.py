@@ -77,7 +77,7 @@ def make_room(state: TableState, shape: Shape) -> None:
     contents, index = state.contents, state.contents.index
     if state.writer_needs_room:
         slots = (index.first < index.next).nonzero()[0]
-        slots = slots[index.arrivals(slots, index.first[slots]).argsort()]
+        slots = slots[index.arrivals.at(slots, index.first[slots]).argsort()]
         positions = _servable_from(state, slots, shape)
         which, starts, stops = index.fifo_spans(slots, 0, positions)
         freed = np.bincount(which, stops - starts, len(slots))

@@ -36,6 +36,18 @@ class Arrivals:
         arrivals[which] = found
         return arrivals
 
+    def at_least(self, slots: Array, positions: Array) -> Array:
+        """No step from each position on arrived before this. It reads no file."""
+        chunks, bounds = self._stored.chunks, np.empty(len(slots), np.int64)
+        at = chunks.lists.find("stop", slots, positions, "right")
+        sealed = at < chunks.lists.high[slots]
+        rows = chunks.rows(at[sealed])
+        within = np.maximum(positions[sealed], rows["start"])
+        one_by_one = rows["first_arrival"] + within - rows["start"]
+        bounds[sealed] = np.where(rows["even"], estimate_arrivals(rows, within), one_by_one)
+        bounds[~sealed] = self.at(slots[~sealed], positions[~sealed])
+        return bounds
+
     def within(
         self, slots: Array, starts: Array, stops: Array, *, exact: bool = True
     ) -> tuple[Array, Array, Array]:

@@ -31,7 +31,7 @@ class Contents:
         self.locks = locks
         self.stored = Stored(files)
         self.arrivals = Arrivals(self.stored)
-        self.index = StepIndex(self.arrivals.at)
+        self.index = StepIndex(self.arrivals)
         self.streams = Streams(self.index, self.stored.head)
         self.eviction_order = EvictionOrder(self.index, self.stored, self.arrivals)
         self.long_term = LongTerm(self.index, self.streams, self.stored)

@@ -83,7 +83,7 @@ def _search(table: EngineTable, stream: Stream, at_most: int, fields: list[Field
     numbers = np.full(len(ends), stream.number)
     with table.state.locks.reading():
         index = table.state.contents.index
-        arrivals = index.arrivals(index.slots(numbers), start + ends)
+        arrivals = index.arrivals.at(index.slots(numbers), start + ends)
     return stop - start, np.stack([numbers, start + begins, ends + 1 - begins, returns, arrivals], axis=1)
 
 

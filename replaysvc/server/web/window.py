@@ -125,7 +125,7 @@ def _read(
     with state.locks.reading():
         index = state.contents.index
         numbers, positions = np.full(stop - start, place.stream), np.arange(start, stop)
-        age = index.next_arrival - 1 - int(index.arrivals(index.slots(numbers[-1:]), positions[-1:])[0])
+        age = index.next_arrival - 1 - int(index.arrivals.at(index.slots(numbers[-1:]), positions[-1:])[0])
         pages, priorities = index.pages, None
         if pages and pages.priorities is not None and state.meta.settings.selector.prioritized:
             priorities = pages.priorities.take(pages.places(numbers, positions))
