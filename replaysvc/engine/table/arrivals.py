@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from replaysvc.core.ranges import changes, groups, spread
+from replaysvc.core.ranges import spread
 from replaysvc.core.schema import Array
 from replaysvc.engine.table.stored import Stored
 from replaysvc.storage.chunk import CHUNK, estimate_arrivals
@@ -59,12 +59,10 @@ class Arrivals:
         spacing = (estimate_arrivals(rows, lows + 1) - firsts).repeat(counts)
         arrivals = firsts.repeat(counts) + spacing * spread(np.zeros_like(counts), counts)
         if exact and len(uneven := (~rows["even"]).nonzero()[0]):
-            places, skips = counts.cumsum() - counts, lows - rows["start"]
-            uneven = uneven[at[uneven].argsort()]
-            for first, size in zip(*(a.tolist() for a in groups(changes(at[uneven]))), strict=True):
-                own = uneven[first : first + size]
-                loaded = self._load(rows[own[0]].item())
-                arrivals[spread(places[own], counts[own])] = loaded[spread(skips[own], counts[own])]
+            uneven = uneven[at[uneven].argsort()]  # so that no chunk is loaded twice
+            pieces = rows, counts.cumsum() - counts, lows - rows["start"], counts
+            for row, place, skip, count in zip(*(a.take(uneven).tolist() for a in pieces), strict=True):
+                arrivals[place : place + count] = self._load(row)[skip : skip + count]
         sealed = which.repeat(counts), spread(lows, counts), arrivals
 
         which, at, lows, highs = head.overlapping(slots, starts, stops)
