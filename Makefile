@@ -19,7 +19,7 @@ NEWEST_PYTHON := 3.15
 SHORT_SET := $(addprefix tests/,test_demo.py protocol/test_plain_client.py learners/test_replay_buffer.py \
 	$(patsubst %,client/test_%.py,interrupts processes remote tables values without_posix write_back) \
 	$(patsubst %,server/test_%.py,config serve standard_services) server/web/test_metrics.py)
-EXHAUSTIVE := $(addprefix engine/test_,crashes disk_errors disk_use state_machine) storage/test_damage
+EXHAUSTIVE := $(addprefix engine/test_,crashes disk_errors disk_use state_machine)
 
 # ale-py gets its builds for a new Python late. Without it, the demo plays a game of its own.
 ADD_ATARI := -m pip install --quiet --only-binary ale-py --editable '.[atari]' || echo "Carrying on without Atari."
@@ -35,7 +35,7 @@ demo-oldest demo-newest: demo-%: .venv-%/.installed
 test: $(VENV)/.installed-dev
 	$(BIN)/pytest -q $(IN_PARALLEL) $(ARGS)
 
-# SHORT=1 leaves out the exhaustive tests of disk faults, which run the same code on any stack.
+# SHORT=1 leaves out the engine's slowest tests, which `make test` runs.
 test-oldest: .venv-oldest/.installed
 	.venv-oldest/bin/pytest -q $(IN_PARALLEL) $(if $(SHORT),$(EXHAUSTIVE:%=--ignore=tests/%.py)) $(ARGS)
 

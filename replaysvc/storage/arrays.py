@@ -45,5 +45,5 @@ def unpack(packed: Bytes, dtypes: Sequence[Any] = ()) -> tuple[Any, list[Array]]
 
 
 def require(condition: Any, what: str) -> None:
-    if not np.all(condition):
+    if not (condition.all() if isinstance(condition, np.ndarray) else condition):
         raise ValueError(f"{what} is out of range")

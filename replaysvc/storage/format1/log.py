@@ -103,7 +103,7 @@ class Format1Log:
             require(rows == stop - start, "a part's length")
             parts.append(payload[at : at + codec.HEADER.size + size])
             at += codec.HEADER.size + size
-        require(at == len(payload) and parts, "a block's size")
+        require(at == len(payload) and len(parts) > 0, "a block's size")
         require((marks["arrival"] >= 0) & (marks["arrival"] < 1 << 62), "an arrival")
         block = Blocks.of_stream(
             stream, np.array([start, stop]), as_objects(parts)[None], marks["arrival"].copy()
