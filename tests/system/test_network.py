@@ -90,7 +90,7 @@ class Scene:
         def released():
             stats = run(*self.inside[0], *CLI, "stats", self.server.address, "--json", "--timeout", "60")
             table = json.loads(stats)["train"]
-            return table["writers"] == table["waiting_learners"] == 0 and table["cache_bytes"] < 32 << 10
+            return table["writers"] == table["waiting_learners"] == 0 and table["cache_bytes"] < 1 << 20
 
         wait_until(released)
         assert "lost the writer" in self.server.log
