@@ -5,7 +5,6 @@ import contextlib
 import logging
 
 from replaysvc.cli.flags import add_flag, add_token_flag, read_token, require_posix, switch
-from replaysvc.core import machine
 from replaysvc.core.errors import SettingsError, quoted, suggestion
 from replaysvc.core.units import parse_size
 from replaysvc.protocol.credentials import TLS
@@ -19,7 +18,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         parser, "--listen", "HOST:PORT", "default 127.0.0.1:7411; port 0 picks one", default="127.0.0.1:7411"
     )
     add_flag(parser, "--config", "FILE", "a TOML file that declares tables")
-    add_flag(parser, "--cache-size", "SIZE", "default 256MiB, or a quarter of a container's memory if less")
+    add_flag(
+        parser, "--cache-size", "SIZE", "default: up to a quarter of the machine's or container's memory"
+    )
     add_flag(parser, "--reserve", "SIZE", "disk to keep free; default 256MiB, or a tenth of a small disk")
     add_flag(
         parser, "--http", "HOST:PORT", "serve the web page and /metrics here, with the same token and TLS"
@@ -40,7 +41,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     require_posix("A server")
 
-    from replaysvc.engine.store import DEFAULT_CACHE_SIZE
     from replaysvc.server.access import Access
     from replaysvc.server.config import load_config
     from replaysvc.server.serve import ServerOptions, serve
@@ -51,12 +51,11 @@ def run(arguments: argparse.Namespace) -> int:
     if not arguments.data:
         raise SettingsError("--data must name a directory.")
     files = arguments.tls_client_ca, arguments.tls_cert, arguments.tls_key
-    default_cache = min(DEFAULT_CACHE_SIZE, (machine.memory_limit() or 4 * DEFAULT_CACHE_SIZE) // 4)
     options = ServerOptions(
         data=arguments.data,
         listen=arguments.listen,
         tables=load_config(arguments.config) if arguments.config else {},
-        cache_size=parse_size("--cache-size", arguments.cache_size or default_cache),
+        cache_size=parse_size("--cache-size", arguments.cache_size) if arguments.cache_size else None,
         reserve=parse_size("--reserve", arguments.reserve) if arguments.reserve else None,
         access=Access(
             read_token(arguments), TLS(*files) if any(files) else None, switch(arguments, "--insecure")

@@ -10,11 +10,13 @@ from typing import Any, TypeVar
 
 from replaysvc.client import features, lifetime
 from replaysvc.client.description import Description, no_checkpoint
-from replaysvc.client.read.assembly import Layout, assemble
+from replaysvc.client.read.assembly import Layout, assemble, builder
 from replaysvc.client.read.batch import Batch
+from replaysvc.client.read.dealers import Dealers
 from replaysvc.client.read.query import WindowQuery
 from replaysvc.client.transport.base import Reply, Transport
 from replaysvc.client.write.feed import Feed
+from replaysvc.client.write.group import WriterGroup
 from replaysvc.client.write.route import Route
 from replaysvc.client.write.sender import logger
 from replaysvc.client.write.senders import Senders
@@ -31,6 +33,7 @@ from replaysvc.v1 import replay_pb2 as pb
 
 T = TypeVar("T")
 POLL_SECONDS = 30
+_NO_WRITERS = WriterGroup()
 # The first link to each table, by the id of the transport that it keeps alive and the table's name.
 _links: "weakref.WeakValueDictionary[tuple[int, str], Link]" = weakref.WeakValueDictionary()
 
@@ -76,6 +79,7 @@ class Link:
         )  # on shards, by the table's id there
         self.restoring = PerProcess(threading.Lock)  # held while this process restores a checkpoint
         self.restores = 0
+        self._dealers = Dealers[Batch](transport)
         self._siblings: dict[str, Link] = {}
         _links.setdefault((id(transport), name), self)
 
@@ -147,9 +151,19 @@ class Link:
         self.wait_for_updates(min(timeout, patience))
         return keep_trying(attempt, timeout, patience)
 
+    def sample(self, query: WindowQuery, writers: WriterGroup = _NO_WRITERS) -> Batch:
+        """It sees the steps that `writers` have taken."""
+        batch = self._dealers.draw(query.kind, writers, self.transport.timeout)
+        return self._sample_plainly(query, writers) if batch is None else batch
+
     @shield
-    def sample(self, query: WindowQuery) -> Batch:
+    def _sample_plainly(self, query: WindowQuery, writers: WriterGroup) -> Batch:
+        writers.wait_until_visible(self.transport.timeout)
         reply, payload = self.draw("Sample", query.request(), query.timeout, self.transport.timeout)
+        if not query.template.draw.seed:
+            self._dealers.start(
+                query.kind, query.template, lambda dealer: builder(dealer.schema, query.layout)
+            )
         return self.assemble(reply, payload, query.layout)
 
     def assemble(self, reply: pb.Windows, payload: Sequence[Bytes], layout: Layout) -> Batch:

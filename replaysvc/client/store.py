@@ -29,7 +29,6 @@ from replaysvc.protocol.credentials import TLS, check_token
 from replaysvc.v1 import replay_pb2 as pb
 
 _UNIFORM = Uniform()
-_CACHE_SIZE = "256MiB"
 
 
 class Store:
@@ -204,13 +203,13 @@ def connect(
     return Store(ShardedTransport(remotes, patience), ShardedLink)
 
 
-def open(directory: FilePath, *, cache_size: int | str = _CACHE_SIZE) -> Store:
+def open(directory: FilePath, *, cache_size: int | str | None = None) -> Store:
     """Open a data directory in this process, with no server.
 
     Args:
         directory: It is made if it does not exist, and locked until the store is closed.
         cache_size: The memory for unsealed chunks and decoded rows: a number of bytes, or a size such as
-            "1GiB".
+            "1GiB". It is used only as needed. None is a quarter of the machine's or container's memory.
 
     Returns:
         The `Store`. It belongs to this process.
@@ -220,7 +219,8 @@ def open(directory: FilePath, *, cache_size: int | str = _CACHE_SIZE) -> Store:
         InvalidRequest: `directory` is not a path.
         SettingsError: `cache_size` is not a size.
     """
-    path, cache_bytes = str(as_path(directory)), parse_size("cache_size", cache_size)
+    path = str(as_path(directory))
+    cache_bytes = None if cache_size is None else parse_size("cache_size", cache_size)
     return shielded(partial(_open, path, cache_bytes), undo=Store.close)
 
 
@@ -237,7 +237,7 @@ def open_temporary(prefix: str) -> Store:
             ) from None
         delete = partial(shutil.rmtree, path, ignore_errors=True)
         try:
-            return _open(path, parse_size("cache_size", _CACHE_SIZE), delete)
+            return _open(path, None, delete)
         except BaseException:
             delete()
             raise
@@ -245,7 +245,7 @@ def open_temporary(prefix: str) -> Store:
     return shielded(make, undo=Store.close)
 
 
-def _open(path: str, cache_bytes: int, after_close: Callable[[], object] = lambda: None) -> Store:
+def _open(path: str, cache_bytes: int | None, after_close: Callable[[], object] = lambda: None) -> Store:
     from replaysvc.client.transport.local import open_directory  # only now, since it imports the engine
 
     transport = open_directory(path, cache_bytes, after_close)

@@ -14,9 +14,8 @@ from replaysvc.client.link import Link
 from replaysvc.client.read.assembly import Layout
 from replaysvc.client.read.batch import Batch, make_batch
 from replaysvc.client.read.batches import Batches
-from replaysvc.client.read.pipeline import Pipeline
 from replaysvc.client.read.prefetch import Prefetcher
-from replaysvc.client.read.query import WindowQuery, check_selection, make_draw, numbered
+from replaysvc.client.read.query import WindowQuery, check_selection, make_draw
 from replaysvc.client.write.update import Update
 from replaysvc.client.write.vector_writer import VectorWriter
 from replaysvc.client.write.writer import Writer, check_worker
@@ -29,8 +28,6 @@ from replaysvc.core.schema import Schema, Spec
 from replaysvc.core.settings import Settings
 from replaysvc.protocol import wire
 from replaysvc.v1 import replay_pb2 as pb
-
-_TRANSITION_BATCHES_AHEAD = 4
 
 
 @dataclass(frozen=True)
@@ -501,11 +498,3 @@ class Table:
             "SampleTransitions", request, limits.check_timeout(timeout), link.transport.timeout
         )
         return reply, payload, link.schema_of_transitions(reply, request)
-
-    @shield
-    def _transition_series(self, template: pb.TransitionsRequest, timeout: float | None) -> Pipeline:
-        # A batch drawn ahead would be charged to the rate limit before it is used.
-        ahead = 0 if self.settings.limiter and not template.draw.evaluation else _TRANSITION_BATCHES_AHEAD
-        self._link.wait_for_updates()
-        request_for = partial(numbered, template)
-        return Pipeline(self._link, "SampleTransitions", request_for, ahead, limits.check_timeout(timeout))

@@ -23,7 +23,7 @@ def to_tensors(value: Any, device: Any = None, *, pin_memory: bool = False) -> A
     pinned = pin_memory and torch.cuda.is_available()
 
     def convert(leaf: Any) -> Any:
-        tensor = leaf if torch.is_tensor(leaf) else _from_numpy(torch, leaf)
+        tensor = as_tensor(torch, leaf)
         if pinned and tensor.is_cpu:
             tensor = tensor.pin_memory()
         return tensor if device is None else tensor.to(device, non_blocking=pinned)
@@ -31,10 +31,12 @@ def to_tensors(value: Any, device: Any = None, *, pin_memory: bool = False) -> A
     return map_leaves(convert, value)
 
 
-def _from_numpy(torch: Any, array: Any) -> Any:
+def as_tensor(torch: Any, array: Any) -> Any:
     try:
         return torch.from_numpy(array)
     except TypeError:
+        if torch.is_tensor(array):
+            return array
         if array.dtype.name == "bfloat16":
             return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
         raise InvalidRequest(f"PyTorch has no dtype for arrays of {quoted(array.dtype.name)}.") from None

@@ -50,7 +50,11 @@ def decode_many(parts: Sequence[bytes], row_bytes: int) -> Array:
     steps = int(headers["rows"].sum(dtype=np.int64))
     if headers["encoding"].any():
         return decode([Run(b"".join(parts), 0, steps)], row_bytes)
-    return np.frombuffer(b"".join(map(_PAYLOAD, parts)), np.uint8).reshape(steps, row_bytes)
+    # Slicing a view saves a copy, but costs more than copying a small part.
+    sliced: Sequence[Bytes] = (
+        [memoryview(part) for part in parts] if steps * row_bytes > 2048 * len(parts) else parts
+    )
+    return np.frombuffer(b"".join(map(_PAYLOAD, sliced)), np.uint8).reshape(steps, row_bytes)
 
 
 def encode_many_plain(rows: Array, counts: Array) -> list[bytes]:

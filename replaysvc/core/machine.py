@@ -5,6 +5,9 @@ import os
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
+import numpy as np
+
+_KEPT_BLOCK_BYTES = 30 << 20
 _CGROUP = Path("/sys/fs/cgroup")
 _MEMBERSHIP = Path("/proc/self/cgroup")
 _UNLIMITED = 1 << 62  # cgroup v1 writes "no limit" as a number above this
@@ -45,3 +48,17 @@ def memory_limit() -> int | None:
         n for group in _groups("memory") for n in _numbers(group, "memory.max", "memory.limit_in_bytes")
     )
     return min((limit for limit in limits if limit < _UNLIMITED), default=None)
+
+
+def usable_memory() -> int:
+    """The machine's, or less where a limit applies. It needs POSIX, as a store does."""
+    whole = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return min(whole, memory_limit() or whole)
+
+
+def keep_freed_memory() -> None:
+    """Make glibc keep freed blocks of several megabytes, or the next ones would fault their pages in anew.
+
+    It keeps those up to the size of the largest that it has seen. This one is never touched.
+    """
+    np.empty(_KEPT_BLOCK_BYTES, np.uint8)

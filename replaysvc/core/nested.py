@@ -3,10 +3,14 @@
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+import numpy as np
+
 KeyPath = tuple[str | int, ...]  # the keys that lead to an array; an int is a place in a tuple
 
 
 def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
+    if type(value) is np.ndarray:  # the usual case, and the test for a Mapping is slow
+        return function(value)
     if isinstance(value, Mapping):
         return {key: map_leaves(function, item) for key, item in value.items()}
     if type(value) is tuple:

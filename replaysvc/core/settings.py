@@ -25,7 +25,7 @@ from replaysvc.core.units import parse_size
 T = TypeVar("T")
 # Settings that say how to read the fields. None, or nothing, leaves one as it is when a table is
 # created again. A client of release 0.1 refuses keys that it does not know, so they travel apart.
-CONVENTIONS = ("action_leads_to_row", "key_paths")
+CONVENTIONS = ("action_leads_to_row", "key_paths", "counts_transitions")
 
 
 @dataclass(frozen=True)
@@ -61,10 +61,13 @@ class TableSettings(Settings, Checked):
 
     # How a ReplayBuffer's values were nested, for the fields whose slashes do not tell.
     key_paths: Sequence[KeyPath] | None = None
+    # Whether `capacity` leaves out each episode's first step, which ends no transition.
+    counts_transitions: bool | None = None
 
     def __post_init__(self) -> None:
-        if self.action_leads_to_row is not None:
-            self._bool("action_leads_to_row")
+        for name in ("action_leads_to_row", "counts_transitions"):
+            if getattr(self, name) is not None:
+                self._bool(name)
         if self.key_paths is not None:
             self._set("key_paths", _check_key_paths(self.key_paths))
         self._int("capacity", 1, limits.CAPACITY)
@@ -87,7 +90,7 @@ class TableSettings(Settings, Checked):
                 f"The limiter's min_steps ({self.limiter.min_steps}) exceeds the capacity ({self.capacity})."
             )
         if self.selector.consumes:
-            for name in ("online", "limiter", "reservoir", "max_bytes"):
+            for name in ("online", "limiter", "reservoir", "max_bytes", "counts_transitions"):
                 if getattr(self, name):
                     raise SettingsError(
                         f"Fifo() serves each step once and evicts none, so it takes no {name}."

@@ -16,6 +16,9 @@ class Shape(NamedTuple):
         return cls(2, True, frame_stack)
 
 
+TRANSITION = Shape.of_transitions(1)
+
+
 def no_window_message(table: str, shape: Shape, steps: int, longest: int | None, capacity: int) -> str:
     """Why a table that holds `steps` has no window. `longest` is of its streams, or of its episodes."""
     wanted = "transition" if shape.frame_stack else f"window of {shape.length} steps"

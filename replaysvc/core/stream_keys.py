@@ -22,7 +22,7 @@ def tag_of(key: bytes) -> int:
 
 def tags_of(keys: Array) -> Array:
     """As `tag_of`, for a uint8 array with a row for each key."""
-    tags: Array = keys[:, :4].copy().view(">u4")[:, 0].astype(np.int64) >> 8
+    tags: Array = np.ascontiguousarray(keys).view(">u4")[:, 0].astype(np.int64) >> 8
     return tags
 
 

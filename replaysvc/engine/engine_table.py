@@ -107,6 +107,8 @@ class EngineTable:
             with state.locks.writing():
                 state.meta, state.counters.shards = revised, shards
                 state.selection.apply(after)
+                if after.mutable != before.mutable:
+                    state.resources.row_caches.drop(state)
                 if new != old or (new and shards != shared_by):
                     # The keys that were turned away stay so, or a larger reservoir would not be uniform.
                     kept = contents.long_term.sample if same_keys else None
@@ -121,7 +123,6 @@ class EngineTable:
             )
         if shards != shared_by:
             logger.info("%s: is now one of %d shards", state.label, shards)
-        state.resources.drop_row_caches(state.meta.id)
         state.alarm.soon()
         state.learners.signal.notify()
         state.writers.signal.notify()
@@ -176,4 +177,4 @@ class EngineTable:
     def _release(self) -> None:
         self.state.log.close()
         self.state.directory.close()
-        self.state.resources.drop_row_caches(self.state.meta.id)
+        self.state.resources.row_caches.drop(self.state)

@@ -16,7 +16,7 @@ from replaysvc.core.schema import Array
 from replaysvc.engine.maintenance.recovery import recover
 from replaysvc.engine.read.backup import Frozen, FrozenChunk
 from replaysvc.engine.resources import Resources
-from replaysvc.engine.store import DEFAULT_CACHE_SIZE, TABLE_DIRECTORY
+from replaysvc.engine.store import TABLE_DIRECTORY
 from replaysvc.engine.table import budget
 from replaysvc.engine.table.stats import list_streams
 from replaysvc.protocol.wire import CopyMessage
@@ -58,7 +58,7 @@ class OfflineDirectory:
     """Keeps stores out of the directory until it is closed."""
 
     def __init__(self, path: str, fs: FileSystem | None = None) -> None:
-        self.resources = resources = Resources(path, fs or _ReadOnly(), DEFAULT_CACHE_SIZE, None)
+        self.resources = resources = Resources(path, fs or _ReadOnly(), 0, None)
         self.close = DirectoryLock(path, reading=True).release
         try:
             self.names = [name for name in resources.fs.list(path) if name != LOCK_FILE]

@@ -1,29 +1,34 @@
 """What the tables of one store share: the disk, open files and the cache."""
 
-import threading
-
+from replaysvc.core import machine
 from replaysvc.core.errors import StorageFull
 from replaysvc.core.units import format_size
+from replaysvc.engine.row_caches import RowCaches
 from replaysvc.engine.table.head import Head
 from replaysvc.storage.directory import OpenFiles
 from replaysvc.storage.filesystem import FileSystem
 from replaysvc.storage.lock import DirectoryLock
-from replaysvc.storage.row_cache import RowCache
 
-_MIN_HEAD_BYTES = 4 << 20
+_MIN_HEAD_BYTES, _DEFAULT_HEAD_BYTES = 4 << 20, 128 << 20
 _MAX_RESERVE = 256 << 20
 
 
 class Resources:
-    """Half of the cache is for the tables' heads, and half for decoded rows.
+    """Half of the cache is for the tables' heads, and the rest for decoded rows. None is the default size.
 
-    Windows need no cache of ours: their blocks are sent as stored, from the kernel's page cache.
+    Long windows need no cache of ours: their blocks are sent as stored, from the kernel's page cache.
     """
 
-    def __init__(self, path: str, fs: FileSystem, cache_size: int, reserve: int | None) -> None:
+    def __init__(self, path: str, fs: FileSystem, cache_size: int | None, reserve: int | None) -> None:
         self.path = path
         self.fs = fs
-        self.cache_size = cache_size
+        if cache_size is None:
+            # Larger heads would make a restart slower. Rows take memory only once they are drawn.
+            self.cache_size = machine.usable_memory() // 4
+            self._heads_limit = min(self.cache_size // 2, _DEFAULT_HEAD_BYTES)
+        else:
+            self.cache_size, self._heads_limit = cache_size, cache_size // 2
+        self.row_caches = RowCaches(self.cache_size - self._heads_limit)
         self.open_files = OpenFiles(fs)
         self.heads: tuple[Head, ...] = ()  # of every table
         self.appenders: set[int] = set()  # the calls that are bringing steps
@@ -31,8 +36,6 @@ class Resources:
         self.lock: DirectoryLock | None = None
         self._reserve = reserve
         self.reserve = _MAX_RESERVE  # as of the latest look at the disk
-        self._row_caches: dict[tuple[int, int], RowCache] = {}
-        self._lock = threading.Lock()
 
     def check_directory(self) -> None:
         """Raise OSError if the data directory is no longer the one that the store locked."""
@@ -42,7 +45,7 @@ class Resources:
     def head_share(self) -> int:
         """The memory that the head of each table being written may take."""
         busy = sum(1 for head in self.heads if head.bytes)
-        return max(_MIN_HEAD_BYTES, self.cache_size // 2 // max(1, busy))
+        return max(_MIN_HEAD_BYTES, self._heads_limit // max(1, busy))
 
     def check_room(self, size: int) -> None:
         """Refuse new data early enough that what was accepted can still be sealed and logged."""
@@ -60,22 +63,3 @@ class Resources:
                 f"The disk is full: {format_size(free)} is free, and {format_size(reserve)} is kept in "
                 "reserve. Free some space, or lower a table's capacity or max_bytes; writing then resumes."
             )
-
-    def row_cache(self, table: int, column: int, row_bytes: int, unit: int) -> RowCache:
-        """Columns in use get equal shares. A cache whose share changed starts afresh."""
-        with self._lock:
-            key = table, column
-            share = self.cache_size // 2 // len(self._row_caches.keys() | {key})
-            if key not in self._row_caches or self._row_caches[key].max_bytes != share:
-                for other in self._row_caches.values():
-                    other.reset(share)
-                self._row_caches.setdefault(key, RowCache(row_bytes, unit, share))
-            return self._row_caches[key]
-
-    def row_caches(self, table: int) -> list[RowCache]:
-        with self._lock:
-            return [cache for key, cache in self._row_caches.items() if key[0] == table]
-
-    def drop_row_caches(self, table: int) -> None:
-        with self._lock:
-            self._row_caches = {key: cache for key, cache in self._row_caches.items() if key[0] != table}

@@ -17,9 +17,10 @@ from replaysvc.core.settings import TableSettings, parse_json
 from replaysvc.core.shape import Shape
 from replaysvc.engine.engine_table import EngineTable
 from replaysvc.engine.read.backup import Backup
+from replaysvc.engine.read.dealer import Dealer, Reading, can_deal
 from replaysvc.engine.read.measure import measure
 from replaysvc.engine.read.request import DrawRequest, Picked, Plan, Served, WindowRequest
-from replaysvc.engine.read.transitions import TransitionRequest
+from replaysvc.engine.read.transitions import TransitionReading, TransitionRequest
 from replaysvc.engine.store import Engine
 from replaysvc.engine.table.messages import describe, stream_state
 from replaysvc.engine.table.stats import list_streams, table_stats
@@ -219,17 +220,7 @@ class Exchanges:
 
     def _sample(self, request: pb.SampleRequest, payload: Sequence[Bytes]) -> Reply:
         table = self._engine.table(request.draw.table)
-        wanted = WindowRequest(
-            _draw_request(request.draw),
-            request.length,
-            request.context,
-            request.keys,
-            request.context_keys,
-            request.within_episode,
-            request.request_id,
-            request.nested_keys,
-            request.added_fields,
-        )
+        wanted = _window_request(request)
         reply, runs = _windows_reply(table, table.sampler.sample(wanted, self._caller))
         reply.prefetch = table.sampler.prefetch_allowance(wanted)
         return reply, runs
@@ -249,24 +240,9 @@ class Exchanges:
 
     def _sample_transitions(self, request: pb.TransitionsRequest, payload: Sequence[Bytes]) -> Reply:
         table = self._engine.table(request.draw.table)
-        wanted = TransitionRequest(
-            _draw_request(request.draw),
-            request.n_step,
-            request.gamma,
-            request.frame_stack,
-            request.obs_keys,
-            request.action_keys,
-            request.action_leads_to_row,
-            request.without_replacement,
-        )
-        served = table.transitions.sample(wanted, self._caller)
-        reply = pb.Transitions(
-            reward=served.reward.tobytes(),
-            discount=served.discount.tobytes(),
-            terminated=served.terminated.tobytes(),
-            truncated=served.truncated.tobytes(),
-            frames=served.frames.tobytes(),
-        )
+        served = table.transitions.sample(_transition_request(request), self._caller)
+        outcome = {name: array.tobytes() for name, array in served.outcome._asdict().items()}
+        reply = pb.Transitions(**outcome, frames=served.frames.tobytes())
         _fill_rows(reply.rows, table, served.rows)
         return reply, [np.ascontiguousarray(array).reshape(-1).data for array in served.arrays]
 
@@ -308,6 +284,47 @@ class Exchanges:
         if request.last:
             self._restore = None
         return pb.Empty(), ()
+
+
+def dealer_for(engine: Engine, request: pb.SampleRequest | pb.TransitionsRequest) -> Dealer | None:
+    """For a learner in this process, whose request has just been served. None if it needs plain draws."""
+    table, draw = engine.table(request.draw.table), _draw_request(request.draw)
+    reading: Reading | None
+    with table.state.locks.reading():
+        if isinstance(request, pb.SampleRequest):
+            reading = table.sampler.short_reading(_window_request(request))
+        else:
+            reading = TransitionReading(table.state, _transition_request(request))
+        if reading is None or not can_deal(table.state, reading, draw):
+            return None
+        return Dealer(table.state, table.picker, reading, draw)
+
+
+def _window_request(request: pb.SampleRequest) -> WindowRequest:
+    return WindowRequest(
+        _draw_request(request.draw),
+        request.length,
+        request.context,
+        request.keys,
+        request.context_keys,
+        request.within_episode,
+        request.request_id,
+        request.nested_keys,
+        request.added_fields,
+    )
+
+
+def _transition_request(request: pb.TransitionsRequest) -> TransitionRequest:
+    return TransitionRequest(
+        _draw_request(request.draw),
+        request.n_step,
+        request.gamma,
+        request.frame_stack,
+        request.obs_keys,
+        request.action_keys,
+        request.action_leads_to_row,
+        request.without_replacement,
+    )
 
 
 def _draw_request(draw: pb.Draw) -> DrawRequest:

@@ -41,7 +41,6 @@ from replaysvc.storage.meta import TableMeta
 from replaysvc.storage.new_folder import write_folder
 from replaysvc.storage.recovery_scan import scan_table
 
-DEFAULT_CACHE_SIZE = 256 << 20
 # Named by a random id, so that no name from a user ever becomes a path.
 TABLE_DIRECTORY = re.compile(r"table-[0-9a-f]{16}")
 
@@ -59,7 +58,7 @@ class Engine:
         self,
         path: str,
         *,
-        cache_size: int = DEFAULT_CACHE_SIZE,
+        cache_size: int | None = None,
         reserve: int | None = None,
         fs: FileSystem | None = None,
     ) -> None:

@@ -11,6 +11,7 @@ from replaysvc.client import values
 from replaysvc.client.table import Table
 from replaysvc.client.write import rows
 from replaysvc.client.write.base_writer import converted
+from replaysvc.client.write.group import WriterGroup
 from replaysvc.client.write.vector_writer import VectorWriter
 from replaysvc.core import limits
 from replaysvc.core.errors import SchemaError, quoted
@@ -49,12 +50,16 @@ def flattened(count: int, fields: Collection[str], *transitions: Any) -> list[di
 class BatchWriter:
     """In one call, the first rows of new episodes arrive before the rows of the transitions."""
 
-    def __init__(self, table: Table, count: int, worker: int | str, timeout: float) -> None:
+    def __init__(
+        self, table: Table, count: int, worker: int | str, timeout: float, group: WriterGroup
+    ) -> None:
         self._table = table
         self._count = count
         self._timeout = timeout
         senders = table._link.senders.get()
         self.writer = shielded(partial(VectorWriter, senders, count, worker, timeout, any_server=True))
+        self._group = group
+        group.add(self.writer)
         self.nesting = Nesting(table)
         self._lock = threading.RLock()
         # By the steps that the writer has taken. It is set for both outcomes before a write, so it is right
@@ -116,7 +121,12 @@ class BatchWriter:
             groups.insert(0, rows.Rows(environments[opening], first))
         newest = self._following(latest, own, ~following["is_last"], {name: second[name] for name in obs})
         self._latest = {taken: latest, taken + len(opening) + len(environments): newest}
-        self.writer._feed.add(groups, self._timeout)
+        try:
+            self.writer._feed.add(groups, self._timeout)
+            self._group.note(len(opening) + len(environments), len(environments))
+        except BaseException:
+            self._group.note()
+            raise
 
     def _following(self, latest: _Latest, own: Any, going_on: Array, obs: Mapping[str, Array]) -> _Latest:
         """`latest` after some environments have added a row. It shares no memory with the caller."""

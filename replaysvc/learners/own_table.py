@@ -8,6 +8,7 @@ from replaysvc.core.paths import FilePath
 from replaysvc.core.policies import Selector, Uniform
 
 _NAME = "transitions"
+_LINGER_SECONDS = 0.25  # only the buffer draws from it, and that fetches its steps when it needs them
 
 
 def open_own_table(
@@ -21,8 +22,9 @@ def open_own_table(
     store = stores.open_temporary("replaysvc-buffer-") if directory is None else stores.open(directory)
     try:
         if _NAME not in store.tables():
-            return store, store.create_table(_NAME, capacity, selector=selector or Uniform())
+            store.create_table(_NAME, capacity, selector=selector or Uniform())
         table = store.table(_NAME)
+        table._link.senders.get().linger = _LINGER_SECONDS
         if capacity < (held := len(table)):
             raise SettingsError(
                 f"The buffer in {directory} holds {held} steps, and a capacity of {capacity} would delete "

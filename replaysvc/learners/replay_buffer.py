@@ -1,16 +1,16 @@
 """A ring of transitions for DQN, SAC and TD3, as a view on a table."""
 
 import functools
-from collections.abc import Callable, Generator, Iterable, Mapping
+from collections.abc import Generator, Hashable, Iterable, Mapping
 from types import TracebackType
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 from typing_extensions import Self
 
 from replaysvc.client import lifetime
 from replaysvc.client import store as stores
-from replaysvc.client.read.pipeline import Pipeline
+from replaysvc.client.read.dealers import Dealers
 from replaysvc.client.read.query import check_keys, make_draw
 from replaysvc.client.table import Table
 from replaysvc.client.tensors import to_host
@@ -28,6 +28,7 @@ from replaysvc.core.retry import Deadline
 from replaysvc.learners.batch_writer import BatchWriter, count_environments, flattened
 from replaysvc.learners.own_table import open_own_table
 from replaysvc.learners.seeds import SeedSeries
+from replaysvc.learners.transition_batches import TransitionBatches, TransitionSeries
 from replaysvc.learners.transition_reader import TransitionReader
 from replaysvc.learners.transition_writer import TransitionWriter
 from replaysvc.learners.transitions import Transitions
@@ -102,6 +103,7 @@ class ReplayBuffer:
         elif directory is not None:
             raise InvalidRequest("A table is kept by its store, so give either table= or directory=.")
         self.table = table
+        self._dealers = Dealers[Transitions](table._link.transport)
 
     def __repr__(self) -> str:
         return f"<replaysvc.ReplayBuffer of {self.n_step}-step transitions on {self.table!r}>"
@@ -157,8 +159,7 @@ class ReplayBuffer:
             env = limits.check_int("env", env, 0, limits.STREAMS)
         if (stream := streams.get(env)) is None:
             worker = self._worker if env is None else f"{self._worker}/{env}"
-            fresh = TransitionWriter(self.table, worker, self._timeout)
-            self._group.get().add(fresh.writer)
+            fresh = TransitionWriter(self.table, worker, self._timeout, self._group.get())
             stream = streams.setdefault(env, fresh)
         try:
             stream.add(obs, action, reward, next_obs, terminated, truncated, extras)
@@ -215,8 +216,7 @@ class ReplayBuffer:
     def _batch_writer(self, count: int) -> BatchWriter:
         self._check_open()
         if (writer := self._batches.get().get(count)) is None:
-            fresh = BatchWriter(self.table, count, self._worker, self._timeout)
-            self._group.get().add(fresh.writer)
+            fresh = BatchWriter(self.table, count, self._worker, self._timeout, self._group.get())
             writer = self._batches.get().setdefault(count, fresh)
         return writer
 
@@ -320,20 +320,34 @@ class ReplayBuffer:
             InvalidRequest: An argument is out of range, or too few can be drawn without replacement.
             SchemaError: The table lacks an observation, an action or a reward.
         """
-        draw, deadline = make_draw(self.table.name, batch_size, mode, seed, beta), _deadline(timeout)
+        draw, seconds = (
+            make_draw(self.table.name, batch_size, mode, seed, beta),
+            limits.check_timeout(timeout),
+        )
+        kind = (draw.batch_size, draw.evaluation) if seed is None and replace else None
+        self._check_open()
+        if (
+            dealt := self._dealers.draw(kind, self._group.get(), max(seconds, _DELIVERY_SECONDS))
+        ) is not None:
+            return dealt
+        deadline = Deadline(seconds)
         if self._reader is None:
             self._make_reader(draw, replace, deadline, patient=timeout is not None)
+        return shielded(functools.partial(self._sample_plainly, kind, draw, replace, deadline))
 
-        def draw_and_decode() -> Transitions:
-            with self._seeds.seeding(draw):
-                while True:
-                    request, reader = self._prepare(draw, replace, deadline)
-                    reply, payload, schema = self.table._draw_transitions(request, deadline.left)
-                    if not reader.lacks_extras_of(schema):
-                        return reader.decode(reply, payload, schema, self.frame_stack)
-                    self._make_reader(draw, replace, deadline, patient=True)
-
-        return shielded(draw_and_decode)
+    def _sample_plainly(
+        self, kind: Hashable, draw: pb.Draw, replace: bool, deadline: Deadline
+    ) -> Transitions:
+        with self._seeds.seeding(draw):
+            while True:
+                request, reader = self._prepare(draw, replace, deadline)
+                reply, payload, schema = self.table._draw_transitions(request, deadline.left)
+                if not reader.lacks_extras_of(schema):
+                    break
+                self._make_reader(draw, replace, deadline, patient=True)
+            if kind:
+                self._dealers.start(kind, request, lambda dealer: reader.builder(dealer.schema))
+            return reader.decode(reply, payload, schema, self.frame_stack)
 
     def batches(
         self,
@@ -359,14 +373,14 @@ class ReplayBuffer:
             A generator of `Transitions`, which its `close()` ends. Taking a batch raises what `sample` would.
         """
 
-        def start() -> tuple[Pipeline, TransitionReader]:
+        def start() -> TransitionSeries:
             draw, deadline = make_draw(self.table.name, batch_size, mode, seed, beta), _deadline(timeout)
             self._make_reader(draw, replace, deadline, patient=timeout is not None or bool(self._reader))
             with self._seeds.seeding(draw):
                 request, reader = self._prepare(draw, replace, deadline)
-            return self.table._transition_series(request, timeout), reader
+            return TransitionSeries(self.table, request, reader, limits.check_timeout(timeout))
 
-        return _TransitionBatches(start, self.frame_stack)
+        return TransitionBatches(start)
 
     def _make_reader(self, draw: pb.Draw, replace: bool, deadline: Deadline, *, patient: bool) -> None:
         self._wait_for_own_adds(deadline)
@@ -424,27 +438,6 @@ class ReplayBuffer:
             raise SchemaError(f"td_errors must have shape ({rows},) or ({rows}, 1), not {errors.shape}.")
         priorities = np.abs(errors).astype(np.float64).reshape(rows) + _PRIORITY_FLOOR
         self.table.update(transitions.step_ids, priorities=priorities)
-
-
-class _TransitionBatches(Generator[Transitions, None, None]):
-    """Unlike a generator function's, it can be used again after an exception has passed through it."""
-
-    def __init__(self, start: Callable[[], tuple[Pipeline, TransitionReader]], frame_stack: int) -> None:
-        self._started = PerProcess(start)  # a forked child starts its series afresh
-        self._frame_stack = frame_stack
-        self._closed = False
-
-    def send(self, value: None) -> Transitions:
-        if self._closed:
-            raise StopIteration
-        pipeline, reader = self._started.get()
-        return reader.decode(*pipeline.next(), self._frame_stack)
-
-    def throw(self, error: Any, *details: Any) -> NoReturn:
-        self._closed = True
-        if started := self._started.peek():
-            started[0].close()
-        raise error
 
 
 def _check_obs_keys(obs_keys: str | Iterable[str] | None) -> str | tuple[str, ...]:

@@ -1,6 +1,6 @@
 """Decides which fields make a transition, and decodes the replies that carry them."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -38,6 +38,7 @@ class TransitionReader:
                 "Transitions need a field 'prev_action' or 'action', and the table has neither."
             )
         self._extras = _extras_among(fields)
+        self._flat = [*self._observed, *self._acted, *self._extras] == [obs_keys, self._action_key]
 
     def lacks_extras_of(self, schema: Schema) -> bool:
         """Whether the table has gained some."""
@@ -56,30 +57,57 @@ class TransitionReader:
         ids = _copied(reply.rows.step_ids, np.uint8).reshape(-1, step_ids.SIZE)
         stacks = (2, len(ids), frame_stack) if frame_stack > 1 else (2, len(ids))
         frames = np.frombuffer(reply.frames, "<i4").reshape(stacks)
-        obs, next_obs, actions = {}, {}, {}
-        for field, data in zip(observed, payload[: len(observed)], strict=True):
-            rows = _rows(field, data, frames.size)
-            obs[field.name], next_obs[field.name] = rows.take(frames[0], 0), rows.take(frames[1], 0)
+        shared = [_rows(field, data, frames.size) for field, data in zip(observed, payload, strict=False)]
+        arrays = [rows.take(own, 0) for own in frames for rows in shared]
         for field, data in zip(acted, payload[len(observed) :], strict=True):
-            actions[field.name] = _rows(field, data, len(ids)).copy()
+            arrays.append(_rows(field, data, len(ids)).copy())
+        outcome = [_copied(reply.reward, "<f4"), _copied(reply.discount, "<f4")]
+        outcome += [_copied(reply.terminated, bool), _copied(reply.truncated, bool)]
         drawn = row_attributes(reply.rows)
-        return Transitions(
-            obs=self._observation(obs),
-            action=unflatten(self._action_key, actions, self._paths),
-            reward=_copied(reply.reward, "<f4"),
-            next_obs=self._observation(next_obs),
-            terminated=_copied(reply.terminated, bool),
-            truncated=_copied(reply.truncated, bool),
-            discount=_copied(reply.discount, "<f4"),
-            weight=drawn["weight"],
-            probability=drawn["probability"],
-            long_term=drawn["long_term"],
-            step_ids=ids,
-            extras=unflatten("extras/", actions, self._paths),
+        return self._build(
+            [*outcome, *arrays, ids], drawn["weight"], drawn["probability"], drawn["long_term"]
         )
 
-    def _observation(self, flat: dict[str, Array]) -> Any:
-        keys = self._obs_keys
+    def builder(self, schema: Schema) -> Callable[[list[Any]], Transitions] | None:
+        """What makes a batch of a dealer's columns."""
+
+        def build(dealt: list[Any]) -> Transitions:
+            count = len(dealt[0])
+            weight, probability = np.empty(count, np.float32), np.empty(count)
+            weight[:], probability[:] = 1, dealt.pop()
+            return self._build(dealt, weight, probability, np.zeros(count, bool))
+
+        return None if self.lacks_extras_of(schema) else build
+
+    def _build(
+        self, columns: list[Array], weight: Array, probability: Array, long_term: Array
+    ) -> Transitions:
+        """`columns` has the outcome, the fields of obs, next_obs and the first step, and the step ids."""
+        reward, discount, terminated, truncated, *arrays, ids = columns
+        if self._flat:
+            (obs, next_obs, action), extras = arrays, {}
+        else:
+            count = len(self._observed)
+            obs, next_obs = self._observation(arrays), self._observation(arrays[count:])
+            acted = dict(zip(self._acted + self._extras, arrays[2 * count :], strict=True))
+            action, extras = (unflatten(key, acted, self._paths) for key in (self._action_key, "extras/"))
+        return Transitions(
+            obs,
+            action,
+            reward,
+            next_obs,
+            terminated,
+            truncated,
+            discount,
+            weight,
+            probability,
+            long_term,
+            ids,
+            extras,
+        )
+
+    def _observation(self, arrays: list[Array]) -> Any:
+        keys, flat = self._obs_keys, dict(zip(self._observed, arrays, strict=False))
         if isinstance(keys, str):
             return unflatten(keys, flat, self._paths)
         return {key: unflatten(key, flat, self._paths) for key in keys}

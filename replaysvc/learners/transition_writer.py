@@ -10,6 +10,7 @@ import numpy as np
 from replaysvc.client import values
 from replaysvc.client.table import Table
 from replaysvc.client.write.base_writer import BaseWriter, converted
+from replaysvc.client.write.group import WriterGroup
 from replaysvc.core import limits
 from replaysvc.core.errors import SchemaError, quoted, warn
 from replaysvc.core.interrupts import holding
@@ -24,9 +25,11 @@ _RESUMED_BEFORE_WARNING = 3  # once or twice may be chance, where there are few 
 class TransitionWriter:
     """A row is an observation with the action and reward that led to it, so an episode opens with two."""
 
-    def __init__(self, table: Table, worker: int | str, timeout: float | None) -> None:
+    def __init__(self, table: Table, worker: int | str, timeout: float | None, group: WriterGroup) -> None:
         self._table = table
         self.writer = table.writer(worker, timeout=timeout)
+        self._group = group
+        group.add(self.writer)
         self._lock = threading.RLock()
         self.nesting = Nesting(table)
         # The last row's observation while its episode goes on, by the writer's position. It is set for
@@ -38,29 +41,47 @@ class TransitionWriter:
     def add(
         self, obs: Any, action: Any, reward: Any, next_obs: Any, terminated: Any, truncated: Any, extras: Any
     ) -> None:
-        terminated, truncated = _flag("terminated", terminated), _flag("truncated", truncated)
-        rest = {
+        if type(terminated) is not bool or type(truncated) is not bool:
+            terminated, truncated = _flag("terminated", terminated), _flag("truncated", truncated)
+        if type(reward) is not float:
             # A Python float is the writer's quickest case, and makes a new table's rewards float32.
-            "reward": float(reward) if _is_real(reward) else _one_number(reward),
+            reward = float(reward) if _is_real(reward) else _one_number(reward)
+        rest = {
+            "reward": reward,
             "is_first": False,
             "is_last": terminated or truncated,
             "is_terminal": terminated,
         }
-        holding(self._lock, self._add, obs, led_to_row(action, extras), next_obs, rest)
+        try:
+            self._group.note(
+                holding(self._lock, self._add, obs, led_to_row(action, extras), next_obs, rest), 1
+            )
+        except BaseException:
+            self._group.note()
+            raise
 
-    def _add(self, obs: Any, led: dict[str, Any], next_obs: Any, rest: dict[str, Any]) -> None:
-        position, schema = self.writer.position, self.writer._feed.schema
+    def _add(self, obs: Any, led: dict[str, Any], next_obs: Any, rest: dict[str, Any]) -> int:
+        """Return the rows that it took."""
+        feed = self.writer._feed
+        position, schema = feed.position, feed.schema
         latest = self._latest.get(position)
         if schema is None or latest is None or latest != _stored_bytes(obs, schema):
             self._open_episode(obs, led, next_obs, rest)
             if schema is not None and latest is not None:
                 self._note_break(latest, _stored_bytes(obs, schema))
-            return
-        row = _flat("obs", next_obs, schema.fields) | _all_flat(led, schema.fields) | rest
-        schema = self.writer._schema_for(row, ())
+            return 2
+        row = {"obs": next_obs, **led, **rest}
+        if (
+            type(next_obs) is not np.ndarray
+            or row.keys() != schema.fields.keys()
+            or isinstance(led["prev_action"], dict | tuple)
+        ):
+            row = _flat("obs", next_obs, schema.fields) | _all_flat(led, schema.fields) | rest
+            schema = self.writer._schema_for(row, ())
         following = None if rest["is_last"] else _stored_bytes(next_obs, schema)
         self._latest = {position: latest, position + 1: following}
         self.writer.add(row)
+        return 1
 
     def _open_episode(self, obs: Any, led: dict[str, Any], next_obs: Any, rest: dict[str, Any]) -> None:
         """Write the first row and the one that follows it: both, or neither."""

@@ -1,10 +1,13 @@
 """A batch of n-step transitions."""
 
 import dataclasses
+import functools
 from dataclasses import dataclass
 from typing import Any
 
-from replaysvc.client.tensors import as_index, to_tensors
+import numpy as np
+
+from replaysvc.client.tensors import as_index, as_tensor, import_torch, to_tensors
 from replaysvc.core.nested import map_leaves
 from replaysvc.core.schema import Array
 
@@ -68,16 +71,32 @@ class Transitions:
             ReplayError: PyTorch is not installed, or lacks a field's dtype.
         """
 
-        def shaped(action: Any) -> Any:
-            return as_index(action[:, None] if action_column and action.ndim == 1 else action)
+        torch = import_torch()
+        convert = functools.partial(as_tensor, torch)
 
-        arrays = {name: getattr(self, name) for name in ("obs", "action", "next_obs", "extras", *_NUMBERS)}
-        tensors = to_tensors(arrays)
-        tensors["action"] = map_leaves(shaped, tensors["action"])
-        tensors |= {name: tensors[name].float() for name in _NUMBERS}
+        def action(array: Any) -> Any:
+            tensor = as_index(convert(array))
+            return tensor[:, None] if action_column and tensor.ndim == 1 else tensor
+
+        def number(array: Any) -> Any:  # NumPy converts several times as fast as torch
+            return (
+                convert(array.astype(np.float32, copy=False)) if type(array) is np.ndarray else array.float()
+            )
+
+        tensors = {name: number(getattr(self, name)) for name in _NUMBERS}
+        tensors["obs"], tensors["next_obs"] = (
+            map_leaves(convert, self.obs),
+            map_leaves(convert, self.next_obs),
+        )
+        tensors["action"] = map_leaves(action, self.action)
+        tensors["extras"] = map_leaves(convert, self.extras) if self.extras else {}
         if device is not None or pin_memory:
             tensors = to_tensors(tensors, device, pin_memory=pin_memory)
-        return dataclasses.replace(self, **tensors)
+        converted = object.__new__(
+            type(self)
+        )  # as `dataclasses.replace`, which takes as long as all the rest
+        vars(converted).update(vars(self), **tensors)
+        return converted
 
     def pin_memory(self) -> "Transitions":
         """The hook that `DataLoader(pin_memory=True)` calls.

@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from replaysvc.core.page_table import PAGE, PAGE_NUMBERS, first_steps
 from replaysvc.core.ranges import spread
 from replaysvc.core.schema import Array
-from replaysvc.sampling.pages import PAGE, PAGE_NUMBERS, first_steps
 from replaysvc.sampling.valid import ValidWindows
 
 

@@ -5,8 +5,9 @@ from collections.abc import Callable
 
 import numpy as np
 
+from replaysvc.core.page_table import PAGE_BITS, enlarge
 from replaysvc.core.schema import Array
-from replaysvc.sampling.pages import PAGE_BITS, Pages, enlarge
+from replaysvc.sampling.pages import Pages
 
 
 class WeightTree:

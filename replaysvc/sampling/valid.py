@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from replaysvc.core.ranges import changes, groups, grown, spread
+from replaysvc.core.ranges import WORTH_SORTING, changes, groups, grown, rising_order, spread, unsorted
 from replaysvc.core.schema import Array
 from replaysvc.core.shape import Shape
 from replaysvc.sampling.index import Spans, StepIndex, step_keys
@@ -88,17 +88,34 @@ class ValidWindows:
     def _recount(self, slots: Array) -> None:
         index, ends, (_, floors, ranks, counts) = self.index, self._ends, self._per_slot.T
         if not self.shape.splice:
-            firsts = index.first[slots]
-            floors[slots] = firsts + self.reach
-            if self.shape.frame_stack > 1:
-                floors[slots] = np.minimum(floors[slots], index.episode_around(slots, firsts - 1)[1] + 1)
+            floors[slots] = self._floors(slots, index.first[slots])
         at = ends.find("stop", slots, floors[slots], "right")
         ends.drop_before(slots, at)
         in_first = ends.get("stop", at) - np.maximum(ends.get("start", at), floors[slots])
         counts[slots] = (ranks[slots] - ends.get("rank", at) + in_first) * (at < ends.high[slots])
 
+    def _floors(self, slots: Array, firsts: Array) -> Array:
+        """The least end that can be valid, where the FIFO begins at `firsts`."""
+        floors: Array = firsts + self.reach
+        if self.shape.frame_stack > 1:
+            floors = np.minimum(floors, self.index.episode_around(slots, firsts - 1)[1] + 1)
+        return floors
+
+    def lost_with(self, slots: Array, positions: Array) -> tuple[Array, Array]:
+        """The windows that go as these steps are evicted in turn: each one's step, and its end's key."""
+        which, starts, stops = self.ends(
+            slots, self._floors(slots, positions), self._floors(slots, positions + 1)
+        )
+        which = which.repeat(stops - starts)
+        return which, step_keys(slots.take(which), spread(starts, stops - starts))
+
     def at(self, ranks: Array) -> Array:
         """The step keys of the ends with these ranks, which count from 0 by stream and position."""
+        if len(ranks) < WORTH_SORTING:
+            return self._at(ranks)
+        return unsorted(self._at(ranks.take(order := rising_order(ranks))), order)
+
+    def _at(self, ranks: Array) -> Array:
         which = self._running.searchsorted(ranks, "right")
         slots = self.index.order.take(which)
         ranks = self._per_slot[:, 2][slots] - self._running.take(which) + ranks

@@ -4,12 +4,13 @@ from collections import OrderedDict
 
 import numpy as np
 
+from replaysvc.core.page_table import PAGE
 from replaysvc.core.policies import Selector
 from replaysvc.core.schema import Array
 from replaysvc.core.shape import Shape
 from replaysvc.sampling.index import StepIndex
 from replaysvc.sampling.page_windows import PageWindows, with_neighbours
-from replaysvc.sampling.pages import PAGE, Backlog, Pages
+from replaysvc.sampling.pages import Backlog, Pages
 from replaysvc.sampling.selectors import make_selector
 from replaysvc.sampling.valid import ValidWindows
 

@@ -11,7 +11,7 @@ import grpc
 
 from replaysvc.core import limits
 from replaysvc.core.errors import SettingsError
-from replaysvc.engine.store import DEFAULT_CACHE_SIZE, Engine
+from replaysvc.engine.store import Engine
 from replaysvc.protocol import wire
 from replaysvc.server.access import Access, TokenCheck, split_address
 from replaysvc.server.config import DeclaredTable, apply_config
@@ -39,7 +39,7 @@ class ServerOptions:
     data: str
     listen: str = "127.0.0.1:7411"
     tables: Mapping[str, DeclaredTable] = field(default_factory=dict)
-    cache_size: int = DEFAULT_CACHE_SIZE
+    cache_size: int | None = None
     reserve: int | None = None
     access: Access = field(default_factory=Access)
     health: str | None = None  # an extra address for probes, which send no credentials

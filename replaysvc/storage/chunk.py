@@ -132,7 +132,18 @@ def _pack_arrivals(arrivals: Array, rows: Array, pieces: Array, places: Array) -
 class SealedChunk:
     """A chunk whose header has been read. In a large table that is done for every window, so it is cheap."""
 
-    __slots__ = ("_checksums", "_edges", "_file", "_name", "_offsets", "_origin", "_row", "_start", "columns")
+    __slots__ = (
+        "_checksums",
+        "_edges",
+        "_file",
+        "_name",
+        "_offsets",
+        "_origin",
+        "_row",
+        "_start",
+        "columns",
+        "header",
+    )
 
     def __init__(self, file: Callable[[], File], name: str, row: tuple[Any, ...]) -> None:
         """`row` is its CHUNK, as a tuple. It asks for its `file` at each read, and so keeps none open."""
@@ -141,6 +152,7 @@ class SealedChunk:
         header = file().read(offset, size)
         if crc32(header) != checksum or len(header) != size or size < 8 or size % 4:
             raise Damage(name, f"has a damaged chunk header at byte {offset}")
+        self.header = header
         words = memoryview(header).cast("I")
         blocks, self.columns = words[0], words[1]
         pieces = blocks * self.columns + 2
@@ -170,6 +182,15 @@ class SealedChunk:
         """The parts that hold [start, stop)."""
         first, last, skip = self._locate(column, start, stop)
         return _new_run((self._read(first, last), skip, stop - start))
+
+    def read_beside(
+        self, offsets: list[int], sizes: list[int], seeds: list[int], sums: list[int]
+    ) -> list[bytes]:
+        """Parts of any chunks in its segment, each with the running CRCs before and after it."""
+        parts = self._file().read_many(offsets, sizes)
+        if list(map(crc32, parts, seeds)) != sums or list(map(len, parts)) != sizes:
+            raise Damage(self._name, "fails a checksum")
+        return parts
 
     def will_read(self, column: int, start: int, stop: int) -> None:
         first, last, _ = self._locate(column, start, stop)

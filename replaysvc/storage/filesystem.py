@@ -4,6 +4,7 @@ import contextlib
 import errno
 import os
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 
 from replaysvc.codec import Bytes
@@ -46,6 +47,10 @@ class File:
         while len(data) < size and (more := os.pread(self._descriptor, size - len(data), offset + len(data))):
             data += more
         return data
+
+    def read_many(self, offsets: Sequence[int], sizes: Sequence[int]) -> list[bytes]:
+        """With no Python work for each. A piece may come short for any reason."""
+        return list(map(partial(os.pread, self._descriptor), sizes, offsets))
 
     def will_read(self, offset: int, size: int) -> None:
         """Start a read in the background, so that several cold reads overlap."""

@@ -147,8 +147,8 @@ def test_replay_buffers_work_on_a_table_with_added_fields(store):
 
 
 def test_a_writer_that_never_pauses_sends_few_requests(tmp_path, monkeypatch):
-    for name in ("_LINGER_SECONDS", "_MAX_LINGER_SECONDS"):
-        monkeypatch.setattr(f"replaysvc.client.write.table_sender.{name}", 3600)
+    for name in ("senders._LINGER_SECONDS", "table_sender._MAX_LINGER_SECONDS"):
+        monkeypatch.setattr(f"replaysvc.client.write.{name}", 3600)
     payloads, exchange = [], AppendCall.exchange
 
     def counting(call, request, payload):

@@ -108,6 +108,9 @@ class SimulatedFile(File):
     def size(self):
         return len(self._inode.visible)
 
+    def read_many(self, offsets, sizes):
+        return list(map(self.read, offsets, sizes))
+
     def read(self, offset, size):
         return self._inode.visible[offset : offset + size]
 

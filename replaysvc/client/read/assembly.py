@@ -112,6 +112,22 @@ def assemble(
     )
 
 
+def builder(schema: Schema, layout: Layout) -> Callable[[list[Any]], Batch] | None:
+    """What makes a batch of a dealer's columns, if those are the batch as it was asked for."""
+    if layout.mark_first:
+        return None
+    names = layout.covering(schema).keys or tuple(schema.fields)
+
+    def build(dealt: list[Any]) -> Batch:
+        batch = Batch(zip(names, dealt, strict=False))
+        batch.step_ids, count = dealt[-2], len(dealt[-2])
+        batch.probability, batch.weight = np.full(count, dealt[-1]), np.ones(count, np.float32)
+        batch.online, batch.long_term = np.zeros(count, bool), np.zeros(count, bool)
+        return batch
+
+    return build
+
+
 def split_reply(
     reply: pb.Windows, payload: Sequence[Bytes], rows: int
 ) -> list[tuple[pb.Windows, Sequence[Bytes]]]:

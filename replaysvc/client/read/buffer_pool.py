@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from replaysvc.core.machine import keep_freed_memory
 from replaysvc.core.schema import Array
 
 _SMALLEST_BYTES = 256 << 10
-_REPLY_BUFFER_BYTES = 16 << 20
 _KEPT = 4  # free buffers of each size
 
 
@@ -23,9 +23,7 @@ class BufferPool:
     """
 
     def __init__(self) -> None:
-        # glibc keeps freed blocks up to the size of the largest that it has seen. Showing it one,
-        # which is never touched, makes it keep the buffers of replies too.
-        np.empty(_REPLY_BUFFER_BYTES, np.uint8)
+        keep_freed_memory()  # for the buffers of replies
         self._free: defaultdict[int, deque[Array]] = defaultdict(partial(deque, maxlen=_KEPT))
 
     def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, TypeVar
 
 from replaysvc.client.read.assembly import Layout
@@ -90,6 +91,12 @@ class WindowQuery:
             added_fields=True,
         )
         return cls(template, layout, batch_length, limits.check_timeout(timeout))
+
+    @cached_property
+    def kind(self) -> tuple[Any, ...]:
+        """Equal for queries whose batches are interchangeable, if the table is uniform."""
+        draw = self.template.draw
+        return draw.batch_size, draw.evaluation, bool(draw.seed), self.template.within_episode, self.layout
 
     def request(self, number: int = 0) -> pb.SampleRequest:
         """The request for one batch of a series."""

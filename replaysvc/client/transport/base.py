@@ -2,13 +2,14 @@
 
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Protocol
 
 from replaysvc.codec import Bytes
 from replaysvc.core.errors import Closed, ReplayError
 from replaysvc.core.interrupts import interruptible
 from replaysvc.core.process import PerProcess
+from replaysvc.core.schema import Schema
 
 Reply = tuple[Any, Sequence[Bytes]]
 _IDLE_CALLS = 4
@@ -36,6 +37,20 @@ class Call(ABC):
         return self.receive()
 
 
+class Dealer(Protocol):
+    """Serves one kind of batch with no message. `engine/read/dealer.py` explains its methods."""
+
+    schema: Schema
+
+    def take(self) -> Any: ...
+
+    def play(
+        self, hand: Any, steps: int, windows: int, streams: Callable[[], Iterable[int]]
+    ) -> list[Any] | None: ...
+
+    def settle(self, hand: Any) -> list[Any] | None: ...
+
+
 class Transport(ABC):
     name: str  # for messages
 
@@ -52,6 +67,10 @@ class Transport(ABC):
 
     @abstractmethod
     def start(self, method: str) -> Call: ...
+
+    def dealer(self, request: Any) -> Dealer | None:
+        """For more batches like the one that this request has just been given. Only `open` has any."""
+        return None
 
     def check_open(self) -> None:
         if self.closed:

@@ -4,12 +4,12 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
-from replaysvc.client.transport.base import Call, Reply, Transport
+from replaysvc.client.transport.base import Call, Dealer, Reply, Transport
 from replaysvc.codec import Bytes
-from replaysvc.core.errors import Closed, InvalidRequest
+from replaysvc.core.errors import Closed, InvalidRequest, ReplayError
 from replaysvc.core.interrupts import calling_thread
 from replaysvc.core.process import Owner
-from replaysvc.engine.service import Exchanges, Service
+from replaysvc.engine.service import Exchanges, Service, dealer_for
 from replaysvc.engine.store import Engine
 from replaysvc.engine.table.waiting import Caller
 
@@ -64,6 +64,12 @@ class LocalTransport(Transport):
         self.check_open()
         return _LocalCall(self._engine, method)
 
+    def dealer(self, request: Any) -> Dealer | None:
+        try:
+            return dealer_for(self._engine, request)
+        except ReplayError:  # the table has just gone, which must not cost the batch that was served
+            return None
+
     def close(self) -> None:
         super().close()
         if self._owner.is_this_process:
@@ -71,7 +77,7 @@ class LocalTransport(Transport):
             self._after_close()
 
 
-def open_directory(path: str, cache_size: int, after_close: Callable[[], object]) -> LocalTransport:
+def open_directory(path: str, cache_size: int | None, after_close: Callable[[], object]) -> LocalTransport:
     engine = Engine(path, cache_size=cache_size)
     engine.recover()
     return LocalTransport(engine, after_close)

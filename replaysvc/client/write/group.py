@@ -1,13 +1,16 @@
 """Writers that are waited for, flushed and closed together."""
 
 import contextlib
+import threading
 from collections.abc import Sequence
 
 from replaysvc.client.write.base_writer import BaseWriter
 from replaysvc.client.write.feed import Feed
 from replaysvc.core.errors import ReplayError
-from replaysvc.core.interrupts import shield
+from replaysvc.core.interrupts import holding, shield
 from replaysvc.core.retry import Deadline
+
+UNCOUNTED = 1 << 60  # more than any batch that was drawn ahead can stand
 
 
 class WriterGroup:
@@ -16,6 +19,8 @@ class WriterGroup:
     def __init__(self) -> None:
         # A feed enters itself before each step, under its lock. It is taken out under the same lock.
         self._unseen: dict[Feed, None] = {}
+        self._lock = threading.RLock()
+        self._noted = self._delivered = (0, 0)  # steps, and the windows that those end
 
     def add(self, writer: BaseWriter) -> None:
         """Call it before the writer's first step."""
@@ -23,8 +28,28 @@ class WriterGroup:
 
     def wait_until_visible(self, timeout: float, *, quietly: bool = False) -> None:
         """Return once every step so far can be sampled, or is held back. It costs no fsync."""
+        noted = self._noted
         if self._unseen:
             self._deliver(Deadline(timeout), quietly)
+        self._delivered = noted
+
+    def note(self, steps: int = UNCOUNTED, windows: int = UNCOUNTED) -> None:
+        """Count what a writer has taken. After a failed call, which may have taken some, give no counts."""
+        holding(self._lock, self._note, steps, windows)
+
+    def _note(self, steps: int, windows: int) -> None:
+        self._noted = self._noted[0] + steps, self._noted[1] + windows
+
+    def undelivered(self) -> tuple[int, int]:
+        """What was noted since the latest `wait_until_visible`."""
+        delivered, noted = self._delivered, self._noted
+        return noted[0] - delivered[0], noted[1] - delivered[1]
+
+    def undelivered_streams(self) -> list[int]:
+        outboxes = [outbox for feed in self._unseen.copy() for outbox in feed.outboxes]
+        return [
+            stream for outbox in outboxes if outbox.streams is not None for stream in outbox.streams.tolist()
+        ]
 
     @shield
     def _deliver(self, deadline: Deadline, quietly: bool) -> None:

@@ -10,6 +10,7 @@ from replaysvc.client.write.table_sender import Source, TableSender
 from replaysvc.v1 import replay_pb2 as pb
 
 _FRESH_SECONDS = 0.1
+_LINGER_SECONDS = 0.03  # how long a step waits for company, since a request costs more than a step
 
 
 class Senders:
@@ -22,6 +23,7 @@ class Senders:
         """With `imports`, the rate limit ignores the steps, and a stream resumes by its key."""
         self.route = route
         self.changed = threading.Condition(threading.RLock())  # notified after every reply and failure
+        self.linger = _LINGER_SECONDS
         self._imports = imports
         self._running: dict[int, TableSender] = {}
 
@@ -41,7 +43,7 @@ class Senders:
         with self.changed:
             self._running = {table_id: one for table_id, one in self._running.items() if not one.stopped}
             sender = self._running.get(home.table_id) or TableSender(
-                Destination(self.route, home, imports=self._imports), self.changed
+                Destination(self.route, home, imports=self._imports), self.changed, self.linger
             )
             sender.join(outbox, source)
             self._running[home.table_id] = sender

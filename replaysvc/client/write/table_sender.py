@@ -24,7 +24,6 @@ from replaysvc.core.errors import Closed, InvalidRequest, ReplayError, TableNotF
 from replaysvc.v1 import replay_pb2 as pb
 
 SEND_BYTES = 512 << 10  # so much is worth a request of its own
-_LINGER_SECONDS = 0.03  # a step waits this long for company, since a message costs more than a step
 _MAX_LINGER_SECONDS = 0.6  # whatever the server asks for
 _SYNC_SECONDS = 0.5
 # Steps that are held back wait at the server, and so does the call. Opening, flushing and closing tend to
@@ -50,7 +49,7 @@ class TableSender(RetryLoop):
     finaliser may come at any point. The lock of `changed` guards only `members`, and the waits.
     """
 
-    def __init__(self, destination: Destination, changed: threading.Condition) -> None:
+    def __init__(self, destination: Destination, changed: threading.Condition, linger: float) -> None:
         super().__init__(f"The writing to table {quoted(destination.route.table)}", changed)
         self.destination = destination
         self.members: dict[Outbox, Source] = {}
@@ -71,7 +70,7 @@ class TableSender(RetryLoop):
         self._awaited: dict[Outbox, None] = {}  # flushing or closing
         self._released: deque[bytes] = deque()
         self._requests = 0  # on the present call
-        self._linger = _LINGER_SECONDS
+        self._linger = self._least_linger = linger
         self._call_window: float = math.inf
         self._active = 1  # the outboxes that shared the latest payload
         self._sending = self._wants_sync = False
@@ -209,7 +208,7 @@ class TableSender(RetryLoop):
         self._requests, self.answered_at = self._requests + 1, time.monotonic()
         if reply.HasField("info"):
             self.destination.note(reply.info)
-        self._linger = min(max(_LINGER_SECONDS, reply.linger_seconds), _MAX_LINGER_SECONDS)
+        self._linger = min(max(self._least_linger, reply.linger_seconds), _MAX_LINGER_SECONDS)
         self._call_window = reply.window or math.inf
         self.window = self._call_window / self._active
         return reply

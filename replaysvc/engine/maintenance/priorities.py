@@ -1,10 +1,11 @@
 """Saves priorities bit by bit, so that the work follows the changes and not the size of the table."""
 
 from replaysvc.core.locks import requires
+from replaysvc.core.page_table import PAGE
 from replaysvc.engine.maintenance.committer import Committer
 from replaysvc.engine.maintenance.snapshot import unsaved_priorities
 from replaysvc.engine.table.state import TableState
-from replaysvc.sampling.pages import PAGE, Pages
+from replaysvc.sampling.pages import Pages
 from replaysvc.storage import format, journal, names, records
 from replaysvc.storage.edit import Edit
 

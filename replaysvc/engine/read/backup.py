@@ -11,6 +11,7 @@ import numpy as np
 
 from replaysvc.core import limits, stream_keys
 from replaysvc.core.errors import Unavailable
+from replaysvc.core.page_table import PAGE, PAGE_BITS
 from replaysvc.core.ranges import slabs
 from replaysvc.core.schema import Array
 from replaysvc.core.threads import start_thread
@@ -20,7 +21,6 @@ from replaysvc.engine.table.state import TableState
 from replaysvc.engine.write import imports
 from replaysvc.protocol.wire import CopyMessage
 from replaysvc.sampling.index import step_keys
-from replaysvc.sampling.pages import PAGE, PAGE_BITS
 from replaysvc.storage.blocks import FIRST, LAST, STEP_MARK, Blocks
 from replaysvc.storage.format import Damage
 from replaysvc.storage.patch import Patch, over

@@ -1,6 +1,7 @@
 """Serves windows. A draw runs from top to bottom: wait, pick, read, and for a Fifo table consume."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 
@@ -12,9 +13,9 @@ from replaysvc.engine.read.attempts import Attempts, Shortage
 from replaysvc.engine.read.consumer import Consumer
 from replaysvc.engine.read.picker import Picker
 from replaysvc.engine.read.request import ColumnRuns, DrawRequest, Picked, Served, WindowRequest
+from replaysvc.engine.read.short_windows import WindowReading, are_short
 from replaysvc.engine.read.window_reader import WindowReader, plan_columns
 from replaysvc.engine.table.state import TableState
-from replaysvc.engine.table.stored import Located
 from replaysvc.engine.table.waiting import Caller
 
 _PREFETCH = 4
@@ -34,14 +35,15 @@ class Sampler:
                 with attempts.next(), self._consumer.turn(request.draw) as consuming:
                     if consuming and (served := self._consumer.remembered.get(request.request_id)):
                         return served
-                    rows, located, columns = self._pick(request, consuming)
+                    served, read = self._pick(request, consuming)
                     with self._picker.refunding(request.draw, request.stride):
-                        served = self._read(rows, located, request.length, columns)
+                        read()
                     if consuming:
                         self._consumer.consume(request, served)
                     return served
 
-    def _pick(self, request: WindowRequest, consuming: bool) -> tuple[Picked, Located, list[ColumnRuns]]:
+    def _pick(self, request: WindowRequest, consuming: bool) -> tuple[Served, Callable[[], None]]:
+        """The batch, and what fills in its runs once the lock is let go."""
         picker = self._picker
         with picker.locked(request.draw) as settings:
             if consuming != (settings.selector.consumes and not request.draw.evaluation):
@@ -51,10 +53,23 @@ class Sampler:
                 raise picker.no_window(request.shape)
             columns = self._plan(request)
             rows = picker.pick(request.draw, request.shape, request.stride)
-            return rows, self._locate(rows, request.length), columns
+            if are_short(self._state, request, columns):
+                plan = WindowReading.of_columns(self._state, request, columns).plan(rows)
+                return Served(rows, columns), partial(plan.append_runs, columns)
+            return Served(rows, columns), self._locate(rows, request.length, columns)
 
-    def _locate(self, rows: Picked, length: int) -> Located:
-        return self._state.contents.locate(self._state.schema, rows.slots, rows.starts, rows.starts + length)
+    def _locate(self, rows: Picked, length: int, columns: list[ColumnRuns]) -> Callable[[], None]:
+        located = self._state.contents.locate(
+            self._state.schema, rows.slots, rows.starts, rows.starts + length
+        )
+        return partial(self._reader.read, located, rows.starts, length, columns)
+
+    def short_reading(self, request: WindowRequest) -> WindowReading | None:
+        """For a dealer: the fields that the request names, in order, if its windows are short."""
+        if not are_short(self._state, request, self._plan(request)):
+            return None
+        schema = self._state.schema
+        return WindowReading(self._state, request, schema.select(schema.covered(request.keys) or None))
 
     def prefetch_allowance(self, request: WindowRequest) -> int:
         """How many such batches a learner may draw ahead."""
@@ -85,10 +100,6 @@ class Sampler:
         limits.check_batch(rows, request.length, rows * sum(c.steps * c.column.row_bytes for c in columns))
         return columns
 
-    def _read(self, rows: Picked, located: Located, length: int, columns: list[ColumnRuns]) -> Served:
-        self._reader.read(located, rows.starts, length, columns)
-        return Served(rows, columns)
-
     def read(
         self,
         number: int,
@@ -111,8 +122,9 @@ class Sampler:
                 with attempts.next():
                     with self._state.locks.reading():
                         rows = self._at(number, start, stop)
-                        located, columns = self._locate(rows, stop - start), self._plan(request)
-                    return self._read(rows, located, stop - start, columns)
+                        read = self._locate(rows, stop - start, columns := self._plan(request))
+                    read()
+                    return Served(rows, columns)
 
     def _at(self, number: int, start: int, stop: int) -> Picked:
         state, index = self._state, self._state.contents.index

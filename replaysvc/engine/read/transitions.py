@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,12 +11,11 @@ from replaysvc.core.errors import InvalidRequest, SchemaError, quoted
 from replaysvc.core.schema import Array, Field
 from replaysvc.core.shape import Shape
 from replaysvc.engine.read.attempts import Attempts
+from replaysvc.engine.read.gather import Gather, Values
 from replaysvc.engine.read.picker import Picker
 from replaysvc.engine.read.request import DrawRequest, Picked
 from replaysvc.engine.table.state import TableState
-from replaysvc.engine.table.stored import Located
 from replaysvc.engine.table.waiting import Caller
-from replaysvc.storage.row_cache import RowCache
 
 
 @dataclass
@@ -35,23 +34,23 @@ class TransitionRequest:
         limits.check_int("frame_stack", self.frame_stack, 1, limits.TRANSITION_SPAN)
         limits.check_float("gamma", self.gamma, 0, 1)
 
+    @property
+    def shape(self) -> Shape:
+        return Shape.of_transitions(self.frame_stack)
+
 
 class ServedTransitions(NamedTuple):
     rows: Picked
-    reward: Array
-    discount: Array
-    terminated: Array
-    truncated: Array
+    outcome: "Outcome"
     frames: Array  # (2, rows, frame_stack), indexing the arrays of the obs keys
     arrays: list[Array]  # uint8, for the obs keys and then the action keys
 
 
-class _Reach(NamedTuple):
-    """How far each transition reaches, from the index alone."""
-
-    steps: Array  # k: the rewards that it sums
-    ends_episode: Array
-    episode_start: Array  # or 0, if that has been evicted
+class Outcome(NamedTuple):
+    reward: Array
+    discount: Array
+    terminated: Array
+    truncated: Array
 
 
 class TransitionSampler:
@@ -67,30 +66,45 @@ class TransitionSampler:
 
     def _pick_and_read(self, request: TransitionRequest) -> ServedTransitions:
         state, picker = self._state, self._picker
-        shape, count = Shape.of_transitions(request.frame_stack), request.draw.batch_size
         with picker.locked(request.draw) as settings:
             if settings.selector.consumes and not request.draw.evaluation:
                 raise InvalidRequest(
                     "A Fifo table serves windows in order; transitions cannot be drawn from it."
                 )
             if state.meta.schema is None:
-                raise picker.no_window(shape)
-            observed, acted = state.schema.select(request.obs_keys), state.schema.select(request.action_keys)
-            reward = self._scalar("reward")
-            terminal = self._scalar("is_terminal") if "is_terminal" in state.schema.fields else None
-            span = request.n_step + 2 * request.frame_stack
-            widths = {f.column: state.schema.columns[f.column].row_bytes for f in (*observed, *acted)}
-            size = 2 * request.frame_stack * sum(widths.values())
-            size += request.n_step * state.schema.columns[reward.column].row_bytes
-            limits.check_batch(count, span, count * size)
-            rows = picker.pick(request.draw, shape, 1, distinct=request.distinct)
-            reach = self._reach(rows, request)
-            earliest = np.maximum(rows.starts - request.frame_stack, reach.episode_start)
-            located = state.contents.locate(state.schema, rows.slots, earliest, rows.starts + reach.steps)
+                raise picker.no_window(request.shape)
+            reading = TransitionReading(state, request)
+            rows = picker.pick(request.draw, request.shape, 1, distinct=request.distinct)
+            plan = reading.plan(rows, share_frames=True)
         with picker.refunding(request.draw, 1):
-            return self._gather(
-                request, rows, reach, _Gatherer(state, located), observed, acted, reward, terminal
-            )
+            plan.gather.load()
+        arrays = [values.opaque() for values in (*plan.obs, *plan.acted)]
+        return ServedTransitions(rows, plan.outcome(), plan.shared_frames(), arrays)
+
+
+class TransitionReading:
+    """The fields that a request's transitions are made of. It holds while the table's `meta` does."""
+
+    stride = 1
+
+    def __init__(self, state: TableState, request: TransitionRequest) -> None:
+        self._state = state
+        self._request = request
+        self.shape, schema = request.shape, state.schema
+        self._observed, self._acted = schema.select(request.obs_keys), schema.select(request.action_keys)
+        self._numbers = [
+            self._scalar(name)
+            for name in ("reward", "is_terminal")
+            if name == "reward" or name in schema.fields
+        ]
+        self.fields = [*self._observed, *self._acted, *self._numbers]
+        widths = {f.column: schema.columns[f.column].row_bytes for f in (*self._observed, *self._acted)}
+        self.row_steps = max(request.n_step, 2 * request.frame_stack)
+        size = 2 * request.frame_stack * sum(widths.values())
+        size += request.n_step * schema.columns[self._numbers[0].column].row_bytes
+        limits.check_batch(
+            request.draw.batch_size, request.n_step + 2 * request.frame_stack, request.draw.batch_size * size
+        )
 
     def _scalar(self, name: str) -> Field:
         field = self._state.schema.field(name)
@@ -98,107 +112,92 @@ class TransitionSampler:
             raise SchemaError(f"Transitions need one real number a step in field {quoted(name)}.")
         return field
 
-    def _reach(self, rows: Picked, request: TransitionRequest) -> _Reach:
-        """A row's position is that of the step after its observation."""
-        index, starts = self._state.contents.index, rows.starts
-        began, ends = index.episode_around(rows.slots, starts)
-        stops = np.minimum(np.minimum(ends, starts + request.n_step), index.next.take(rows.slots))
-        if request.n_step > 1:  # its first step is held, and the others must be so on the same side
-            gaps = index.gaps.overlapping(rows.slots, starts, np.where(rows.long_term, starts, stops))
-            np.minimum.at(stops, gaps.which, gaps.starts)
-            if reservoir := self._state.meta.settings.reservoir:
-                splice_ends = starts - starts % reservoir.splice + reservoir.splice
-                stops = np.where(rows.long_term, np.minimum(stops, splice_ends), stops)
-        return _Reach(stops - starts, stops == ends, np.maximum(began, 0))
+    def plan(self, rows: Picked, *, share_frames: bool = False) -> "TransitionPlan":
+        """Under the index lock. A row's position is that of the step after its observation.
 
-    def _gather(
-        self,
-        request: TransitionRequest,
-        rows: Picked,
-        reach: _Reach,
-        gather: "_Gatherer",
-        observed: list[Field],
-        acted: list[Field],
-        reward: Field,
-        terminal: Field | None,
-    ) -> ServedTransitions:
-        count, stack, n_step = len(rows.starts), request.frame_stack, request.n_step
-        own = np.arange(count)
-        at, final = rows.starts - 1, rows.starts + reach.steps - 1
-
-        if stack == 1:
-            owners, positions = np.concatenate((own, own)), np.concatenate((at, final))
-            frames = np.arange(2 * count)
-        else:  # the two stacks overlap, so send each frame once
-            stacked = np.stack((at, final))[:, :, None] + np.arange(1 - stack, 1)
-            stacked = np.maximum(stacked, reach.episode_start[:, None])
-            unique, frames = np.unique(own[:, None] << 40 | stacked, return_inverse=True)
-            owners, positions = unique >> 40, unique & (1 << 40) - 1
-        columns = gather.columns(observed, owners, positions)
-        arrays = [_bytes_of(field, columns) for field in observed]
-
-        # With one step and one frame, the rows of next_obs are also those of the reward.
-        known = {index: both[count:] for index, both in columns.items()} if stack == n_step == 1 else {}
+        The two stacks overlap. With `share_frames`, `obs` has both of them, with most frames only once.
+        """
+        request, gather = self._request, Gather(self._state, rows.slots, rows.starts)
+        began, ends = gather.search(self._state.contents.index.episode_around, rows.slots)
+        reached = self._state.contents.index.next.take(rows.slots)
+        stops = np.minimum(np.minimum(ends, reached), rows.starts + request.n_step)
+        if request.n_step > 1:
+            self._stop_at_breaks(rows, stops)
+        steps, stack = stops - rows.starts, request.frame_stack
+        before: Array = np.arange(-stack, 0)[:, None]
+        after = before[-request.n_step if share_frames else 0 :] + (steps if request.n_step > 1 else 1)
+        if stack > 1:  # at an episode's start, its first frame is repeated
+            first = np.maximum(began, 0) - rows.starts
+            before, after = np.maximum(before, first), np.maximum(after, first)
+        summed = np.arange(request.n_step)[:, None]
+        summed = np.minimum(summed, steps - 1) if request.n_step > 1 else summed
         # The table's word counts too, so that a client of release 0.1 also gets the right action.
         leads = request.action_leads_to_row or self._state.meta.settings.action_leads_to_row
-        leading = [reward, *([terminal] if terminal else []), *(acted if leads else [])]
-        if unknown := [field for field in leading if field.column not in known]:
-            summed = np.minimum(rows.starts[:, None] + np.arange(n_step), final[:, None])
-            known |= gather.columns(unknown, own.repeat(n_step), summed.reshape(-1))
-        if leads:
-            arrays += [_bytes_of(field, known)[::n_step] for field in acted]
-        else:
-            columns = gather.columns(acted, own, at)
-            arrays += [_bytes_of(field, columns) for field in acted]
-
-        def numbers(field: Field) -> Array:
-            return np.ascontiguousarray(_bytes_of(field, known)).view(field.dtype).reshape(count, n_step)
-
-        counted = np.arange(n_step) < reach.steps[:, None]
-        rewards = np.where(counted, numbers(reward).astype(np.float64), 0)
-        terminated = numbers(terminal)[:, -1] != 0 if terminal else np.zeros(count, bool)
-        return ServedTransitions(
-            rows,
-            (rewards * request.gamma ** np.arange(n_step)).sum(axis=1).astype(np.float32),
-            np.where(terminated, 0, request.gamma**reach.steps).astype(np.float32),
-            terminated,
-            reach.ends_episode & ~terminated,
-            frames.astype(np.int32),
-            arrays,
+        if share_frames:
+            width = max(before.shape[1], after.shape[1])
+            before, after = (
+                np.vstack([np.broadcast_to(a, (len(a), width)) for a in (before, after)]),
+                after[:0],
+            )
+        values = gather.want(
+            (self._observed, before),
+            (self._observed if len(after) else [], after),
+            (self._acted, np.array([[0 if leads else -1]], np.int64)),
+            (self._numbers, summed),
+        )
+        ends_episode = stops == ends
+        return TransitionPlan(
+            request, gather, steps, ends_episode, (stops == reached) & ~ends_episode, *values
         )
 
+    def _stop_at_breaks(self, rows: Picked, stops: Array) -> None:
+        """A transition's first step is held, and the others must be so on the same side."""
+        index, starts = self._state.contents.index, rows.starts
+        gaps = index.gaps.overlapping(rows.slots, starts, np.where(rows.long_term, starts, stops))
+        np.minimum.at(stops, gaps.which, gaps.starts)
+        if reservoir := self._state.meta.settings.reservoir:
+            splice_ends = starts - starts % reservoir.splice + reservoir.splice
+            np.minimum(stops, splice_ends, out=stops, where=rows.long_term)
 
-def _bytes_of(field: Field, columns: dict[int, Array]) -> Array:
-    return columns[field.column][:, field.offset : field.offset + field.nbytes]
 
+@dataclass
+class TransitionPlan:
+    """Its values are complete once `gather` has loaded."""
 
-class _Gatherer:
-    """Fetches single rows of the streams that one batch picked."""
+    request: TransitionRequest
+    gather: Gather
+    steps: Array  # k: the rewards that each transition sums
+    ends_episode: Array
+    unfinished: Array  # whether its stream's next step could change it
+    obs: list[Values]
+    next_obs: list[Values]
+    acted: list[Values]
+    numbers: list[Values]  # the rewards, and `is_terminal` if the table has it
 
-    def __init__(self, state: TableState, located: Located) -> None:
-        self._state = state
-        self._located = located
+    def outcome(self) -> Outcome:
+        n_step = self.request.n_step
+        powers = self.request.gamma ** np.arange(n_step + 1)
+        rewards, *terminal = (own.shaped(n_step).reshape(-1, n_step) for own in self.numbers)
+        terminated = terminal[0][:, -1] != 0 if terminal else np.zeros(len(rewards), bool)
+        if n_step > 1:
+            counted = np.where(np.arange(n_step) < self.steps[:, None], rewards.astype(np.float64), 0)
+            rewards = (counted * powers[:-1]).sum(axis=1)
+        discount = powers.astype(np.float32).take(self.steps)
+        discount[terminated] = 0
+        reward = rewards.reshape(-1).astype(np.float32, copy=False)
+        return Outcome(reward, discount, terminated, self.ends_episode & ~terminated)
 
-    def columns(self, fields: Sequence[Field], owners: Array, positions: Array) -> dict[int, Array]:
-        """The columns that hold `fields`, at `positions` in the streams of the batch's rows `owners`."""
-        return {index: self._column(index, owners, positions) for index in {f.column for f in fields}}
+    def shared_frames(self) -> Array:
+        """Where the frames of each stack are among the shared ones."""
+        stack = self.request.frame_stack
+        further, within = min(self.request.n_step, stack), np.arange(stack)
+        moved = within + self.steps[:, None]
+        frames = np.stack(np.broadcast_arrays(within, np.where(moved < stack, moved, within + further)))
+        frames += np.arange(len(self.steps))[:, None] * (stack + further)
+        return frames.astype(np.int32)
 
-    def _column(self, index: int, owners: Array, positions: Array) -> Array:
-        state, located, schema = self._state, self._located, self._located.reader.schema
-        row_bytes, unit, streams = (
-            schema.columns[index].row_bytes,
-            schema.block_steps,
-            located.numbers[owners],
-        )
-
-        def load(row: int, position: int) -> tuple[Array, int]:
-            start, stop, source = located.around(owners.item(row), position)
-            aligned = position - position % unit
-            start, stop = max(aligned, start), min(aligned + unit, stop)
-            return located.reader.rows(streams.item(row), source, schema.columns[index], start, stop), start
-
-        if any(state.meta.settings.is_mutable(field.name) for field in schema.columns[index].fields):
-            cache = RowCache(row_bytes, unit, 0)  # rows that may be rewritten are never kept
-        else:
-            cache = state.resources.row_cache(state.meta.id, index, row_bytes, unit)
-        return cache.gather(streams, positions, load)
+    def columns(self) -> list[Any]:
+        """Each with a row for each transition: the outcome, and then obs, next_obs and the action keys."""
+        stack = [self.request.frame_stack] if self.request.frame_stack > 1 else []
+        observations = [values.shaped(*stack) for values in (*self.obs, *self.next_obs)]
+        return [*self.outcome(), *observations, *(values.shaped() for values in self.acted)]

@@ -2,6 +2,7 @@
 
 from replaysvc.core.grid import Grid
 from replaysvc.core.locks import requires
+from replaysvc.core.shape import TRANSITION
 from replaysvc.core.shares import share_of
 from replaysvc.engine.table.state import TableState
 
@@ -13,6 +14,7 @@ _SETTLED_LOG_SLACK, _SETTLED_GARBAGE = 32 << 10, 64 << 10
 # Steps leave three parts free, and writers wait once two are wasted. What is admitted just before, what is
 # being sealed and what is being compacted can take about one more each.
 _PARTS = 24
+_MOST_STEPS_PER_TRANSITION = 3  # two will do, unless some episodes have no transition
 
 
 def own_capacity(state: TableState) -> int:
@@ -91,5 +93,19 @@ def evict(state: TableState) -> None:
         if own := _own_bytes(state):
             lists = 2 * state.manifest.size + state.log_overhead + sum(state.files.priority_files.values())
             own -= 3 * own // _PARTS + lists
-        state.contents.evict(own_capacity(state), own)
+        if state.meta.settings.counts_transitions:
+            _evict_transitions(state, own)
+        else:
+            state.contents.evict(own_capacity(state), own)
     state.selection.window_sets.drop_neglected()
+
+
+def _evict_transitions(state: TableState, max_bytes: int | None) -> None:
+    """Each evicted step costs at most one transition, so no round evicts too many."""
+    contents, capacity = state.contents, own_capacity(state)
+    contents.evict(_MOST_STEPS_PER_TRANSITION * capacity, max_bytes)
+    while (
+        contents.steps > capacity
+        and (excess := state.selection.windows(TRANSITION).valid.count - capacity) > 0
+    ):
+        contents.evict(contents.steps - excess, None)

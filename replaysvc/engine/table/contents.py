@@ -3,6 +3,7 @@
 import numpy as np
 
 from replaysvc.core.locks import TableLocks, requires
+from replaysvc.core.page_table import PAGE, first_steps, page_keys
 from replaysvc.core.ranges import changes, groups, joined, slabs, spread
 from replaysvc.core.schema import Array, Schema
 from replaysvc.engine.table.arrivals import Arrivals
@@ -12,7 +13,7 @@ from replaysvc.engine.table.long_term import LongTerm, Ranges
 from replaysvc.engine.table.stored import Located, Stored
 from replaysvc.engine.table.streams import Streams
 from replaysvc.sampling.index import StepIndex, split_keys
-from replaysvc.sampling.pages import PAGE, Pages, first_steps, page_keys
+from replaysvc.sampling.pages import Pages
 from replaysvc.sampling.queue import OnlineQueue
 from replaysvc.storage.blocks import make_marks
 from replaysvc.storage.journal import NewSteps

@@ -43,9 +43,18 @@ class EvictionOrder:
         self._index.oldest_arrival = max(self._index.oldest_arrival, int(arrivals[-1]) + 1)
         return steps
 
-    def _look_ahead(self) -> None:
+    def peek(self, count: int, held: int) -> tuple[Array, Array]:
+        """The slots and positions of about so many of the oldest steps. The FIFO has `held`."""
+        if len(self._steps) < min(count, held):
+            self._steps, self._step_arrivals = self._steps[:0], self._step_arrivals[:0]
+            self._look_ahead(2 * count)
+        slots, positions = split_keys(self._steps[:count])
+        still_held = self._index.fifo_spans(slots, positions, positions + 1).which
+        return slots.take(still_held), positions.take(still_held)
+
+    def _look_ahead(self, at_least: int = 0) -> None:
         """List every step that arrived before some horizon."""
-        slots, starts, stops, horizon = self._candidates()
+        slots, starts, stops, horizon = self._candidates(at_least)
         steps, arrivals = [self._steps], [self._step_arrivals]
         for slab in slabs(stops - starts, _STEPS_AT_ONCE):
             which, positions, found = self._arrivals.within(slots[slab], starts[slab], stops[slab])
@@ -58,7 +67,7 @@ class EvictionOrder:
             assert horizon <= self._index.next_arrival, "the FIFO counts steps that are not stored"
             self._index.oldest_arrival = horizon
 
-    def _candidates(self) -> tuple[Array, Array, Array, int]:
+    def _candidates(self, at_least: int) -> tuple[Array, Array, Array, int]:
         """A horizon, and ranges of the FIFO that hold every step from before it."""
         index, chunks, head = self._index, self._stored.chunks, self._stored.head.lists
         slots, at, begins = chunks.where("first_arrival")
@@ -73,7 +82,7 @@ class EvictionOrder:
 
         oldest = max(index.oldest_arrival, int(np.append(begins, block_begins).min()))
         # Far enough to be worth this walk through all chunks, and the reading of the uneven ones.
-        ahead = max(_AHEAD_STEPS, 2 * (len(at) + len(blocks)))
+        ahead = max(_AHEAD_STEPS, at_least, 2 * (len(at) + len(blocks)))
         rows = chunks.rows(at[begins < oldest + ahead])
         horizon = oldest + max(ahead, int(rows["steps"][~rows["even"]].sum(dtype=np.int64)) // 4)
 

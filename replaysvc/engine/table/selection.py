@@ -6,6 +6,7 @@ from collections import deque
 import numpy as np
 
 from replaysvc.core import limits
+from replaysvc.core.interrupts import holding
 from replaysvc.core.locks import requires
 from replaysvc.core.rate_limit import RateLimiter, limiter_share
 from replaysvc.core.schema import Array
@@ -30,6 +31,7 @@ class Selection:
         self._counters = counters
         self._selector = settings.selector
         self._readers_lock = threading.Lock()
+        self._counting_lock = threading.RLock()
         self.limiter: RateLimiter | None = None
         self.sampled_ages: deque[Array] = deque(maxlen=256)  # of the latest training batches
         self.reset_windows()
@@ -68,11 +70,17 @@ class Selection:
     @requires("read")
     def charge(self, steps: int, to_limiter: float) -> None:
         """Count a training batch, or with negative amounts take one back. A limiter needs the write lock."""
-        with self._readers_lock:
-            self._counters.sampled += steps
-            self._counters.batches += 1 if steps > 0 else -1
+        self.count_batch(steps)
         if self.limiter:
             self.limiter.balance -= to_limiter
+
+    def count_batch(self, steps: int) -> None:
+        """It needs no lock, and may run on a thread that can be interrupted."""
+        holding(self._counting_lock, self._count_batch, steps)
+
+    def _count_batch(self, steps: int) -> None:
+        self._counters.sampled += steps
+        self._counters.batches += 1 if steps > 0 else -1
 
     @property
     def new_priority(self) -> float:

@@ -52,7 +52,7 @@ def _by_stream(spans: Spans, count: int) -> list[list[tuple[int, int]]]:
 def table_stats(state: TableState) -> dict[str, Any]:
     contents, counters, settings = state.contents, state.counters, state.meta.settings
     stored, index = contents.stored, contents.index
-    caches = state.resources.row_caches(state.meta.id)
+    caches = state.resources.row_caches.of(state)
     learners, writers = state.learners.waiters(), state.writers.waiters()
     with state.locks.mutex, state.locks.reading():
         step_bytes = state.meta.schema.step_bytes if state.meta.schema else 0

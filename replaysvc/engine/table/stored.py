@@ -1,7 +1,7 @@
 """Where a table's steps are stored: in sealed chunks or in the head, and under patches."""
 
-from bisect import bisect_left
-from functools import cached_property
+import contextlib
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,8 @@ from replaysvc.engine.table.files import Files
 from replaysvc.engine.table.head import Head
 from replaysvc.engine.table.patches import Patches
 from replaysvc.sampling.index import Spans
+from replaysvc.storage.block_reading import DecodedBlocks, Found, distinct, in_slabs, read_sealed
+from replaysvc.storage.format import Damage
 from replaysvc.storage.reading import HeadBlocks, Reader
 
 Piece = tuple[int, int, int, Any]  # a range's index; the start and stop of a piece of it; its source
@@ -99,20 +101,49 @@ class Located:
         edges = [*head.starts[first:stop].tolist(), head.stops.item(stop - 1)]
         return HeadBlocks(edges, head.parts[first:stop], head.arrivals[first:stop].tolist())
 
-    @cached_property
-    def _ends(self) -> list[list[tuple[int, int]]]:
-        return [
-            list(zip(o.which.tolist(), o.stops.tolist(), strict=True)) for o in (self._sealed, self._unsealed)
-        ]
+    def single_steps(self, column: Column) -> Iterator[Found]:
+        """For sorted ranges of one step each: those steps, in decoded blocks. Some may come twice."""
+        if len(self._sealed.at) + len(self._unsealed.at) != len(self.numbers):
+            raise AssertionError("the index holds a step that is not stored")
+        if not self.reader.patches:
+            with contextlib.suppress(Damage, OSError):  # the slow way tells where it is
+                firsts, ranks = distinct(self._sealed.at)
+                rows = self.chunks.take(firsts)
+                chunks = [self.reader.segments[row[3]].chunk(row) for row in rows.tolist()]
+                if all(chunk.header and column.index < chunk.columns for chunk in chunks):
+                    if chunks:
+                        steps = self._sealed.which, ranks, self._sealed.starts
+                        yield from read_sealed(chunks, rows, column, steps)
+                    yield from self._steps_in_head(column)
+                    return
+        yield from self._steps_one_by_one(column)
 
-    def around(self, which: int, position: int) -> tuple[int, int, Any]:
-        """The start, the stop and the source of the chunk or block that holds one step of a range."""
-        sealed, unsealed = self._ends
-        at = bisect_left(sealed, (which, position + 1))
-        if at < len(sealed) and sealed[at][0] == which and (row := self.chunks[at].item())[1] <= position:
-            return row[1], row[1] + row[2], row
-        blocks = self._head_blocks(at := bisect_left(unsealed, (which, position + 1)), at + 1)
-        return blocks.edges[0], blocks.edges[1], blocks
+    def _steps_in_head(self, column: Column) -> Iterable[Found]:
+        if (head := self._head) is None:
+            return ()
+        (which, _, positions, _), (firsts, ranks) = self._unsealed, distinct(self._unsealed.at)
+        counts, parts = (head.stops - head.starts)[firsts], head.parts[firsts, column.index].tolist()
+        blocks = (
+            self.numbers[which[firsts]],
+            head.starts[firsts],
+            counts,
+            counts < self.reader.schema.block_steps,
+        )
+        return in_slabs(blocks, parts.__getitem__, column, (which, ranks, positions))
+
+    def _steps_one_by_one(self, column: Column) -> Iterator[Found]:
+        """For all that needs more than a plain read: patches, added columns, format 1 and damage."""
+        size, blocks = self.reader.schema.block_steps, {}  # type: ignore[var-annotated]
+        for which, position, _, source in self.pieces():
+            head = isinstance(source, HeadBlocks)
+            start, stop = source.edges if head else (source[1], source[1] + source[2])
+            aligned = position - position % size
+            key = self.numbers.item(which), max(start, aligned), min(stop, aligned + size), head
+            blocks.setdefault(key, (source, []))[1].append((which, position - key[1]))
+        for (number, start, stop, head), (source, steps) in blocks.items():
+            rows = self.reader.rows(number, source, column, start, stop)
+            about = map(np.atleast_1d, (np.int64(number), np.int64(start), np.int64(stop - start), head))
+            yield Found._make([*np.array(steps).T, DecodedBlocks._make([*about, rows])])
 
     def rows(self, column: Column, start: int, stop: int) -> Array:
         """The decoded rows of its only range, with zeros for steps that are not stored."""

@@ -89,7 +89,7 @@ class Streams:
         )
 
     def tags(self, slots: Array) -> Array:
-        return stream_keys.tags_of(self.keys[slots])
+        return stream_keys.tags_of(self.keys.take(slots, 0))
 
     def imported(self, slots: Array) -> Array:
         return stream_keys.are_imported(self.keys[slots])

@@ -21,6 +21,7 @@ class Incoming(NamedTuple):
 
     blocks: Blocks
     marks: Array
+    decoded: dict[int, Array]  # the rows of the columns that had to be decoded for the marks
 
 
 def as_array(data: Bytes, dtype: str, what: str) -> Array:
@@ -116,13 +117,13 @@ def _checked(
         if not rises.all():
             raise InvalidRequest("The order of arrival must rise within each stream. Nothing was stored.")
     blocks = blocks.widened(schema)
-    return Incoming(blocks, blocks.marks(_episode_flags(blocks, schema)))
+    decoded: dict[int, Array] = {}
+    return Incoming(blocks, blocks.marks(_episode_flags(blocks, schema, decoded)), decoded)
 
 
-def _episode_flags(blocks: Blocks, schema: Schema) -> Array:
+def _episode_flags(blocks: Blocks, schema: Schema, decoded: dict[int, Array]) -> Array:
     flags = np.zeros(len(blocks.arrivals), np.uint8)
     flags[(blocks.counts.cumsum() - blocks.counts)[blocks.starts == 0]] = FIRST
-    decoded: dict[int, Array] = {}
     for field in schema.episode_flags:
         if field.column not in decoded:
             parts = blocks.parts[:, field.column].tolist()

@@ -23,6 +23,7 @@ from replaysvc.engine.table.waiting import Caller, Waiter
 from replaysvc.engine.write.incoming import Incoming
 from replaysvc.sampling.index import split_keys, step_keys
 from replaysvc.storage import journal
+from replaysvc.storage.block_reading import DecodedBlocks
 from replaysvc.storage.blocks import Blocks
 from replaysvc.storage.stream_rows import MAX_NUMBER, STREAM, StreamRows
 
@@ -202,7 +203,7 @@ class Appender:
             while True:
                 seen = state.writers.signal.count
                 with state.locks.mutex:
-                    taken, why = self._admit(blocks, sizes, incoming.marks)
+                    taken, why = self._admit(blocks, sizes, incoming)
                     if why and not waiter.who:
                         (stream,) = state.contents.streams.listed(
                             state.contents.index.slots(blocks.streams[:1])
@@ -223,7 +224,7 @@ class Appender:
             state.writers.leave(waiter)
 
     @requires("mutex")
-    def _admit(self, blocks: Blocks, sizes: Array, marks: Array) -> tuple[int, str]:
+    def _admit(self, blocks: Blocks, sizes: Array, incoming: Incoming) -> tuple[int, str]:
         """Commit the earliest steps that the table lacks. Return how many it has, and why if it took none."""
         state, index, total = self._state, self._state.contents.index, len(blocks.arrivals)
         state.check_open()
@@ -253,9 +254,24 @@ class Appender:
             which = (starts < stops).nonzero()[0]
             blocks, slots = blocks.cut(which, starts[which], stops[which], state.schema), slots[which]
             blocks, sizes = blocks._replace(arrivals=blocks.arrivals.argsort().argsort()), blocks.sizes()
-            marks = _marks_within(blocks, marks)
-        self._commit(slots, blocks, sizes, marks)
+            self._commit(slots, blocks, sizes, _marks_within(blocks, incoming.marks))
+        else:
+            self._commit(slots, blocks, sizes, incoming.marks)
+            self._offer_to_caches(blocks, incoming.decoded)
         return taken, ""
+
+    def _offer_to_caches(self, blocks: Blocks, decoded: dict[int, Array]) -> None:
+        """Learners that draw single rows will soon want these, which cost far more to fetch one by one."""
+        caches, whole = self._state.resources.row_caches, np.zeros(len(blocks.starts), bool)
+        arrival = self._state.contents.index.next_arrival
+        for cache in caches.of(self._state):
+            # A cache whose sweep is overdue has had no draw for a while.
+            if (
+                (rows := decoded.get(cache.column.index)) is not None
+                and arrival < cache.sweep_at
+                and not cache.frames
+            ):
+                caches.offer(cache, DecodedBlocks(blocks.streams, blocks.starts, blocks.counts, whole, rows))
 
     def _room(self, offered: int, memory: int) -> tuple[int, str]:
         """The steps that may enter now, and why no more may."""

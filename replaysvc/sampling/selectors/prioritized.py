@@ -4,10 +4,10 @@ from collections.abc import Callable
 
 import numpy as np
 
+from replaysvc.core.page_table import PAGE, enlarge
 from replaysvc.core.policies import Prioritized
 from replaysvc.core.schema import Array
 from replaysvc.sampling.page_windows import PageWindows, with_neighbours
-from replaysvc.sampling.pages import PAGE, enlarge
 from replaysvc.sampling.selectors.protocol import Mass
 from replaysvc.sampling.selectors.uniform import PagedSelector
 from replaysvc.sampling.tree import WeightTree

@@ -9,10 +9,10 @@ import math
 
 import numpy as np
 
+from replaysvc.core.page_table import PAGE, PAGE_BITS
 from replaysvc.core.policies import Recency
 from replaysvc.core.schema import Array
 from replaysvc.sampling.page_windows import PageWindows
-from replaysvc.sampling.pages import PAGE, PAGE_BITS
 from replaysvc.sampling.selectors.uniform import PagedSelector
 from replaysvc.sampling.tree import pick
 from replaysvc.sampling.valid import ValidWindows

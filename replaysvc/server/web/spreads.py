@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
+from replaysvc.core.page_table import PAGE, PAGE_BITS
 from replaysvc.core.schema import Array
 from replaysvc.engine.table.state import TableState
-from replaysvc.sampling.pages import PAGE, PAGE_BITS
 
 _BINS = 32
 _PAGES = 1024  # of the index, which is 65,536 steps

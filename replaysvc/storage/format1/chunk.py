@@ -82,6 +82,7 @@ class Format1Chunk(SealedChunk):
     def __init__(self, file: Callable[[], File], name: str, row: tuple[Any, ...]) -> None:
         _, self._edges, self._offsets, self._checksums, marks = read_header(file(), name)
         self._file, self._name, self._row, self._start, self._origin = file, name, row, row[1], 0
+        self.header = b""  # it has none in the present format
         self.columns = (len(self._offsets) - 1) // (len(self._edges) - 1)
         self._arrivals: Array = marks["arrival"].copy()
 

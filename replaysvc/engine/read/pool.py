@@ -1,0 +1,137 @@
+"""Uniform batches that were drawn ahead, and what it takes to keep them exact while the table changes.
+
+Say that the pool was drawn from N windows, and T have come since. Each row has a spare random number, by
+which it gives way to one of those T with the chance T / (N + T). If its own window has been evicted, it gives
+way to a fresh draw. Every window of the present table then has the same chance. In a large table most
+batches have no such row, and can be handed out as they are.
+"""
+
+from collections import deque
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from replaysvc.core.locks import requires
+from replaysvc.core.schema import Array
+from replaysvc.engine.table import budget
+from replaysvc.engine.table.state import TableState
+from replaysvc.sampling.index import Spans, split_keys, step_keys
+from replaysvc.sampling.valid import ValidWindows
+
+
+class Hand(NamedTuple):
+    """One batch of a pool, with the changes that it can stand."""
+
+    pool: "Pool"
+    rows: slice
+    new_windows: float  # the most that may have come. Below 0 if any step could change one of its rows
+    lost_windows: int  # the most that may have been evicted
+
+
+class Standing(NamedTuple):
+    """How the table had changed since the pool was drawn, when the index's clock showed `clock`."""
+
+    clock: int
+    new_steps: int
+    new_windows: int
+    evicted_steps: int
+    room: int  # the steps, or transitions, that the table takes before it evicts
+
+
+class Pool:
+    """Make it under both of the table's locks. It can tell what the next `horizon` evictions do."""
+
+    def __init__(self, state: TableState, valid: ValidWindows, ends: Array, horizon: int) -> None:
+        self.state, self.meta, self.locks = state, state.meta, state.locks
+        contents, index = state.contents, state.contents.index
+        self._index = index
+        self._by_transitions = bool(state.meta.settings.counts_transitions)
+        self.count, self._steps, self._arrivals = valid.count, contents.steps, index.next_arrival
+        self._numbers, self._reached = index.numbers.copy(), index.next.copy()
+        self._ends = ends
+        self.columns: list[Any] = []  # each with an entry for each row
+        self.hands: deque[Hand] = deque()
+        self.standing = self._standing(valid, 0)
+
+        slots, positions = contents.eviction_order.peek(max(0, horizon - self.standing.room), contents.steps)
+        which, self._doomed = valid.lost_with(slots, positions) if len(slots) else (slots, slots)
+        self._lost_by_evicted = which.searchsorted(np.arange(len(slots) + 1))
+        # The next steps of these streams may end no window, since those before them are gone.
+        firsts = index.first + np.bincount(slots, minlength=len(index.first))
+        bare = (firsts > 0) & (firsts + valid.reach > index.next)
+        own = bare.nonzero()[0]
+        self.bare_streams = frozenset(index.numbers[own[contents.streams.holders[own] > 0]].tolist())
+
+    def deal(self, size: int, unfinished: Array, rng: np.random.Generator) -> None:
+        """Cut it into hands of `size` rows. The first was drawn for the table as it is, and is left out."""
+        self._spare = rng.random(len(self._ends))
+        least = self._spare.reshape(-1, size).min(axis=1)
+        new = np.where(unfinished.reshape(-1, size).any(axis=1), -1, self.count * least / (1 - least))
+        lost = np.full(len(new), len(self._doomed))
+        if len(self._doomed):
+            order = self._doomed.argsort()
+            found = order.take(self._doomed.take(order).searchsorted(self._ends), mode="clip")
+            rows = (self._doomed.take(found) == self._ends).nonzero()[0]
+            np.minimum.at(lost, rows // size, found.take(rows))
+        for number, limits in enumerate(zip(new.tolist()[1:], lost.tolist()[1:], strict=True), 1):
+            self.hands.append(Hand(self, slice(number * size, (number + 1) * size), *limits))
+
+    def count_if_standing(self, hand: Hand, steps: int, windows: int) -> int:
+        """The table's windows once it has so many more steps and windows, or 0 if that changes the hand.
+
+        It takes no lock, and is also 0 if the table has changed since `catch_up`.
+        """
+        clock, new_steps, new_windows, evicted, room = self.standing
+        if clock != self._index.clock or self.state.meta is not self.meta or self.state.ended:
+            return 0
+        if not self._by_transitions and steps > room:
+            evicted += steps - room
+        if evicted >= len(self._lost_by_evicted):
+            return 0
+        lost: int = self._lost_by_evicted.item(evicted)
+        if self._by_transitions and windows > room:
+            lost += windows - room
+        if lost > hand.lost_windows or (new_steps + steps and new_windows + windows > hand.new_windows):
+            return 0
+        return self.count + new_windows + windows - lost
+
+    @requires("read")
+    def catch_up(self, valid: ValidWindows) -> bool:
+        """Take in the table's changes. False if they are more than steps that came and were evicted."""
+        _, starts, stops = self._newcomers(valid)
+        standing = self._standing(valid, int((stops - starts).sum()))
+        lost = self.count + standing.new_windows - valid.count
+        if self._lost_by_evicted[standing.evicted_steps :][:1].tolist() != [lost]:
+            self.standing = standing._replace(clock=-1)
+            return False
+        self.standing = standing
+        return True
+
+    def _standing(self, valid: ValidWindows, new_windows: int) -> Standing:
+        steps, new_steps = self.state.contents.steps, self._index.next_arrival - self._arrivals
+        room = budget.own_capacity(self.state) - (valid.count if self._by_transitions else steps)
+        return Standing(self._index.clock, new_steps, new_windows, self._steps + new_steps - steps, room)
+
+    def _newcomers(self, valid: ValidWindows) -> Spans:
+        """The ends that have come since, as ranges with their slots."""
+        index, known = self._index, len(self._numbers)
+        reached = np.zeros_like(index.next)
+        reached[:known] = self._reached * (index.numbers[:known] == self._numbers)
+        slots = index.order[(index.next > reached)[index.order]].astype(np.int64)
+        which, starts, stops = valid.ends(slots, reached[slots], index.next[slots])
+        return Spans(slots[which], starts, stops)
+
+    @requires("read")
+    def amended(self, hand: Hand, valid: ValidWindows) -> Array:
+        """The ends of a hand's rows for the table as it is, with -1 for those that need a fresh draw."""
+        slots, positions = split_keys(self._ends[hand.rows])
+        slots = self._index.slots(self._numbers.take(slots))
+        ends, held = np.full(len(slots), -1), valid.ends(slots, positions, positions + 1).which
+        ends[held] = step_keys(slots, positions)[held]
+        slots, starts, stops = self._newcomers(valid)
+        running = (stops - starts).cumsum()
+        ranks = (self._spare[hand.rows] * (self.count + running[-1:].sum())).astype(np.int64)
+        rows = (ranks < running[-1:].sum()).nonzero()[0]
+        at = running.searchsorted(ranks[rows], "right")
+        ends[rows] = step_keys(slots[at], stops[at] - running[at] + ranks[rows])
+        return ends
