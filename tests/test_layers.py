@@ -31,6 +31,8 @@ MAY_IMPORT = {
     "learners": CLIENT,
     "gymnasium": (*CLIENT, "learners"),
     "torch": (*CLIENT, "learners"),
+    "sb3": (*CLIENT, "learners", "transfer"),
+    "torchrl": (*CLIENT, "learners", "transfer"),
     "dreamer": (*CLIENT, "transfer"),
     "transfer": (*CLIENT, "engine.offline", "storage.lock", "storage.filesystem"),
     # These run servers or whole programs.

@@ -11,9 +11,18 @@ import replaysvc
 
 MODULES = [
     "replaysvc",
-    *(f"replaysvc.{name}" for name in ("demo", "dreamer", "gymnasium", "ray", "torch", "transfer")),
+    *(
+        f"replaysvc.{name}"
+        for name in ("demo", "dreamer", "gymnasium", "ray", "sb3", "torch", "torchrl", "transfer")
+    ),
 ]
-NEEDS = {"replaysvc.gymnasium": "gymnasium", "replaysvc.ray": "ray", "replaysvc.torch": "torch"}
+NEEDS = {
+    "replaysvc.gymnasium": "gymnasium",
+    "replaysvc.ray": "ray",
+    "replaysvc.torch": "torch",
+    "replaysvc.sb3": "stable_baselines3",
+    "replaysvc.torchrl": "torchrl",
+}
 MADE_BY_THE_LIBRARY = (
     replaysvc.Store,
     replaysvc.Table,

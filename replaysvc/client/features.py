@@ -9,7 +9,11 @@ from replaysvc.core.errors import SchemaError, TableNotFound
 from replaysvc.protocol import wire
 from replaysvc.v1 import replay_pb2 as pb
 
-_NEEDED_FOR = {wire.CHECKPOINTS: "checkpoints and forks", wire.ADDED_FIELDS: "tables with added fields"}
+_NEEDED_FOR = {
+    wire.CHECKPOINTS: "checkpoints and forks",
+    wire.ADDED_FIELDS: "tables with added fields",
+    wire.EACH_REWARD: "n-step returns for Stable-Baselines3",
+}
 
 
 def require(feature: str, features: Collection[str], server: str) -> None:

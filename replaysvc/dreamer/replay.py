@@ -16,6 +16,7 @@ from typing import Any
 from typing_extensions import Self
 
 from replaysvc.client import lifetime
+from replaysvc.client.home import Home
 from replaysvc.client.store import connect
 from replaysvc.client.table import Table
 from replaysvc.client.write.group import flush_all
@@ -36,9 +37,8 @@ from replaysvc.core.paths import FilePath
 from replaysvc.core.policies import Uniform
 from replaysvc.core.schema import DREAMER_LATENTS, Array
 from replaysvc.core.settings import TableSettings
-from replaysvc.dreamer.home import Home
 from replaysvc.dreamer.selectors import honoured
-from replaysvc.dreamer.window_table import Wanted, patiently
+from replaysvc.dreamer.window_table import Wanted, WindowTable, patiently
 from replaysvc.protocol.credentials import TLS
 
 _MODES = ("train", "report", "eval")
@@ -129,7 +129,9 @@ class Replay:
         self._closed = False
         lifetime.when_collected(self, self._leave)
         try:
-            self._windows = home.table(table, wanted)
+            shared = home.tables.get(table) or WindowTable(home.store, table, wanted)
+            self._windows: WindowTable = home.tables.setdefault(table, shared)
+            self._windows.want(wanted)
             first = self._first_batch_number()
         except BaseException:
             self._leave()

@@ -324,6 +324,7 @@ def _transition_request(request: pb.TransitionsRequest) -> TransitionRequest:
         request.action_keys,
         request.action_leads_to_row,
         request.without_replacement,
+        request.each_reward,
     )
 
 

@@ -7,31 +7,45 @@ from replaysvc.core.errors import InvalidRequest, SettingsError
 from replaysvc.core.paths import FilePath
 from replaysvc.core.policies import Selector, Uniform
 
-_NAME = "transitions"
+NAME = "transitions"
 _LINGER_SECONDS = 0.25  # only the buffer draws from it, and that fetches its steps when it needs them
 
 
 def open_own_table(
     capacity: int | None, selector: Selector | None, directory: FilePath | None
 ) -> tuple[stores.Store, Table]:
-    if capacity is None:
-        raise InvalidRequest("A ReplayBuffer needs a capacity, or a table= to work on.")
-    capacity = limits.check_int("capacity", capacity, 2, limits.CAPACITY)  # one transition takes two rows
-    if getattr(selector, "consumes", False):
-        raise InvalidRequest("A ReplayBuffer draws at random, so its selector cannot be Fifo().")
+    capacity = check_capacity(capacity, selector, least=2)  # one transition takes two rows
     store = stores.open_temporary("replaysvc-buffer-") if directory is None else stores.open(directory)
     try:
-        if _NAME not in store.tables():
-            store.create_table(_NAME, capacity, selector=selector or Uniform())
-        table = store.table(_NAME)
-        table._link.senders.get().linger = _LINGER_SECONDS
-        if capacity < (held := len(table)):
-            raise SettingsError(
-                f"The buffer in {directory} holds {held} steps, and a capacity of {capacity} would delete "
-                "some for good. Give a larger one, or another directory. Nothing was changed."
-            )
-        table.configure(capacity=capacity, selector=selector or Uniform())
-        return store, table
+        if NAME not in store.tables():
+            store.create_table(NAME, capacity, selector=selector or Uniform())
+        return store, take_over(store.table(NAME), capacity, selector)
     except BaseException:
         store.close()
         raise
+
+
+def check_capacity(capacity: int | None, selector: Selector | None, least: int = 1) -> int:
+    if capacity is None:
+        raise InvalidRequest("A ReplayBuffer needs a capacity, or a table= to work on.")
+    if getattr(selector, "consumes", False):
+        raise InvalidRequest("A ReplayBuffer draws at random, so its selector cannot be Fifo().")
+    return limits.check_int("capacity", capacity, least, limits.CAPACITY)
+
+
+def take_over(
+    table: Table, capacity: int, selector: Selector | None, counts_transitions: bool = False
+) -> Table:
+    """Give a table the buffer's settings, unless those would evict some of its steps."""
+    held = table._count_transitions(1) if counts_transitions else len(table)
+    if capacity < held:
+        raise SettingsError(
+            f"The buffer in {table._link.transport.name} holds {held} "
+            f"{'transitions' if counts_transitions else 'steps'}, and a capacity of {capacity} would delete "
+            "some for good. Give a larger one, or another directory. Nothing was changed."
+        )
+    table.configure(
+        capacity=capacity, selector=selector or Uniform(), counts_transitions=counts_transitions or None
+    )
+    table._link.senders.get().linger = _LINGER_SECONDS
+    return table

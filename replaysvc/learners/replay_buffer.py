@@ -64,6 +64,9 @@ class ReplayBuffer:
         StorageError: The directory is in use or cannot be written to.
     """
 
+    _each_reward = False  # whether `sample` gives a transition's rewards one by one, in place of their sum
+    _warns_of_interleaving = True
+
     def __init__(
         self,
         capacity: int | None = None,
@@ -160,6 +163,7 @@ class ReplayBuffer:
         if (stream := streams.get(env)) is None:
             worker = self._worker if env is None else f"{self._worker}/{env}"
             fresh = TransitionWriter(self.table, worker, self._timeout, self._group.get())
+            fresh.warns_of_interleaving = self._warns_of_interleaving
             stream = streams.setdefault(env, fresh)
         try:
             stream.add(obs, action, reward, next_obs, terminated, truncated, extras)
@@ -403,6 +407,7 @@ class ReplayBuffer:
             gamma=self.gamma,
             frame_stack=self.frame_stack,
             without_replacement=not replace,
+            each_reward=self._each_reward,
         )
         self._wait_for_own_adds(deadline)
         assert self._reader is not None

@@ -37,6 +37,7 @@ class TransitionWriter:
         self._latest: dict[int, list[bytes] | None] = {}
         self._cut_short: OrderedDict[int, None] = OrderedDict()  # hashes of such episodes' last observations
         self._resumed = 0
+        self.warns_of_interleaving = True
 
     def add(
         self, obs: Any, action: Any, reward: Any, next_obs: Any, terminated: Any, truncated: Any, extras: Any
@@ -111,13 +112,14 @@ class TransitionWriter:
 
     def _note_break(self, left_off: list[bytes], obs: list[bytes]) -> None:
         """An episode that picks up where an earlier one broke off shows that environments take turns."""
-        if self._resumed >= _RESUMED_BEFORE_WARNING:
+        if not self.warns_of_interleaving:
             return
         self._resumed += self._cut_short.pop(hash(tuple(obs)), True) is None
         self._cut_short[hash(tuple(left_off))] = None
         if len(self._cut_short) > limits.BATCH_SIZE:
             self._cut_short.popitem(last=False)
         if self._resumed == _RESUMED_BEFORE_WARNING:
+            self.warns_of_interleaving = False
             self._cut_short.clear()
             warn(
                 "The transitions of several environments seem to be interleaved. Each break is stored as a "

@@ -92,9 +92,8 @@ class Transitions:
         tensors["extras"] = map_leaves(convert, self.extras) if self.extras else {}
         if device is not None or pin_memory:
             tensors = to_tensors(tensors, device, pin_memory=pin_memory)
-        converted = object.__new__(
-            type(self)
-        )  # as `dataclasses.replace`, which takes as long as all the rest
+        # As `dataclasses.replace`, which would take as long as all the rest.
+        converted = object.__new__(type(self))
         vars(converted).update(vars(self), **tensors)
         return converted
 

@@ -28,7 +28,8 @@ KEEPALIVE_OPTIONS = (
     ("grpc.keepalive_permit_without_calls", 1),
 )
 # What a release can do beyond 0.1. Each end tells the other, so that neither has to guess.
-APPEND, CHECKPOINTS, ADDED_FIELDS = FEATURES = ("append", "checkpoints", "added_fields")
+FEATURES = ("append", "checkpoints", "added_fields", "each_reward")
+APPEND, CHECKPOINTS, ADDED_FIELDS, EACH_REWARD = FEATURES
 
 MARK_BYTES = 9  # what a copy carries for each step beside its fields
 CopyMessage = tuple[pb.CopyPart, Sequence[Bytes]]  # with its payload

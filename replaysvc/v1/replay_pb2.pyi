@@ -502,10 +502,11 @@ class Transitions(_message.Message):
     def __init__(self, rows: _Optional[_Union[Rows, _Mapping]] = ..., reward: _Optional[bytes] = ..., discount: _Optional[bytes] = ..., terminated: _Optional[bytes] = ..., truncated: _Optional[bytes] = ..., frames: _Optional[bytes] = ..., sizes: _Optional[_Iterable[int]] = ..., checksum: _Optional[int] = ..., data: _Optional[bytes] = ...) -> None: ...
 
 class TransitionsRequest(_message.Message):
-    __slots__ = ["action_keys", "action_leads_to_row", "draw", "frame_stack", "gamma", "n_step", "obs_keys", "without_replacement"]
+    __slots__ = ["action_keys", "action_leads_to_row", "draw", "each_reward", "frame_stack", "gamma", "n_step", "obs_keys", "without_replacement"]
     ACTION_KEYS_FIELD_NUMBER: _ClassVar[int]
     ACTION_LEADS_TO_ROW_FIELD_NUMBER: _ClassVar[int]
     DRAW_FIELD_NUMBER: _ClassVar[int]
+    EACH_REWARD_FIELD_NUMBER: _ClassVar[int]
     FRAME_STACK_FIELD_NUMBER: _ClassVar[int]
     GAMMA_FIELD_NUMBER: _ClassVar[int]
     N_STEP_FIELD_NUMBER: _ClassVar[int]
@@ -514,12 +515,13 @@ class TransitionsRequest(_message.Message):
     action_keys: _containers.RepeatedScalarFieldContainer[str]
     action_leads_to_row: bool
     draw: Draw
+    each_reward: bool
     frame_stack: int
     gamma: float
     n_step: int
     obs_keys: _containers.RepeatedScalarFieldContainer[str]
     without_replacement: bool
-    def __init__(self, draw: _Optional[_Union[Draw, _Mapping]] = ..., n_step: _Optional[int] = ..., gamma: _Optional[float] = ..., frame_stack: _Optional[int] = ..., obs_keys: _Optional[_Iterable[str]] = ..., action_keys: _Optional[_Iterable[str]] = ..., action_leads_to_row: bool = ..., without_replacement: bool = ...) -> None: ...
+    def __init__(self, draw: _Optional[_Union[Draw, _Mapping]] = ..., n_step: _Optional[int] = ..., gamma: _Optional[float] = ..., frame_stack: _Optional[int] = ..., obs_keys: _Optional[_Iterable[str]] = ..., action_keys: _Optional[_Iterable[str]] = ..., action_leads_to_row: bool = ..., without_replacement: bool = ..., each_reward: bool = ...) -> None: ...
 
 class UpdateReply(_message.Message):
     __slots__ = ["durable", "earlier_durable", "epoch", "ticket"]

@@ -28,6 +28,7 @@ class TransitionRequest:
     action_keys: Sequence[str]
     action_leads_to_row: bool
     distinct: bool
+    each_reward: bool
 
     def __post_init__(self) -> None:
         limits.check_int("n_step", self.n_step, 1, limits.TRANSITION_SPAN)
@@ -180,11 +181,12 @@ class TransitionPlan:
         rewards, *terminal = (own.shaped(n_step).reshape(-1, n_step) for own in self.numbers)
         terminated = terminal[0][:, -1] != 0 if terminal else np.zeros(len(rewards), bool)
         if n_step > 1:
-            counted = np.where(np.arange(n_step) < self.steps[:, None], rewards.astype(np.float64), 0)
-            rewards = (counted * powers[:-1]).sum(axis=1)
+            rewards = np.where(np.arange(n_step) < self.steps[:, None], rewards.astype(np.float64), 0)
+        if not self.request.each_reward:
+            rewards = (rewards * powers[:-1]).sum(axis=1) if n_step > 1 else rewards[:, 0]
         discount = powers.astype(np.float32).take(self.steps)
         discount[terminated] = 0
-        reward = rewards.reshape(-1).astype(np.float32, copy=False)
+        reward = rewards.astype(np.float32, copy=False)
         return Outcome(reward, discount, terminated, self.ends_episode & ~terminated)
 
     def shared_frames(self) -> Array:

@@ -1,9 +1,10 @@
-"""The store that a DreamerV3 replay lives in: shared, temporary or on a server."""
+"""The store that a trainer's buffer lives in: shared, temporary or on a server."""
 
 import contextlib
 import os
 import threading
 from collections.abc import Callable
+from typing import Any
 
 from replaysvc.client import lifetime
 from replaysvc.client import store as stores
@@ -11,7 +12,6 @@ from replaysvc.client.store import Store
 from replaysvc.core.errors import ReplayError
 from replaysvc.core.interrupts import holding
 from replaysvc.core.process import Owner, PerProcess
-from replaysvc.dreamer.window_table import Wanted, WindowTable
 
 _lock = PerProcess(threading.RLock)  # reentrant, since a finaliser may call `leave`
 _by_directory: PerProcess[dict[str, "Home"]] = PerProcess(dict)
@@ -26,7 +26,7 @@ class Home:
         self._owner = Owner()
         self._users: set[object] = set()
         self._closed = False
-        self._tables: dict[str, WindowTable] = {}
+        self.tables: dict[str, Any] = {}  # what its users share about each
 
     @classmethod
     def in_directory(cls, directory: str, user: object) -> "Home":
@@ -56,11 +56,6 @@ class Home:
     def used_by(self, user: object) -> "Home":
         self._users.add(user)
         return self
-
-    def table(self, name: str, wanted: Wanted) -> WindowTable:
-        table = self._tables.get(name) or self._tables.setdefault(name, WindowTable(self.store, name, wanted))
-        table.want(wanted)
-        return table
 
     def leave(self, user: object) -> None:
         """It may be repeated, as after an interrupt."""
