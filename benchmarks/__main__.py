@@ -54,7 +54,7 @@ def parse() -> argparse.Namespace:
 def measure(args: argparse.Namespace) -> tuple[list[Figure], list[str]]:
     """The figures, and the groups that failed. One group's failure does not cost the others' results."""
     figures, failed = [], []
-    for game in ("atari", "crafter"):
+    for game in ("atari", "grey", "crafter"):
         cache.recording(game)
     # Beside the cache, because the system's temporary folder may be in memory.
     with tempfile.TemporaryDirectory(prefix="run-", dir=cache.CACHE) as shared:

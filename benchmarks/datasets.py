@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from functools import cache
-from itertools import cycle, islice
+from itertools import cycle
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ Columns = dict[str, np.ndarray]
 
 TABLE = "steps"
 BATCH, LENGTH = 16, 65
-TRANSITIONS = 256
+OBS_FLOATS, ACTION_FLOATS, EPISODE = 48, 12, 1000
 CHUNK = 1024
 LATENTS = ("dyn/deter", "dyn/stoch")
 TITLES = {"atari": "Atari", "crafter": "Crafter", "states": "states"}
@@ -86,7 +86,21 @@ def slabs(name: str, count: int) -> Iterator[Columns]:
         yield {key: column[start : start + min(CHUNK, count - done)] for key, column in columns.items()}
 
 
-def transitions(count: int) -> Iterator[tuple[np.ndarray, Any, Any, np.ndarray, Any]]:
-    """`(obs, action, reward, next_obs, terminated)` over the states."""
-    for step, after in islice(zip(steps("states"), steps("states", 1), strict=True), count):
-        yield step["obs"], step["action"], after["reward"], after["obs"], after["is_terminal"]
+def transitions(envs: int) -> Iterator[tuple[np.ndarray, ...]]:
+    """`(obs, action, reward, next_obs, terminated)` of a robot's floats, with a row for each environment."""
+    rng, period = np.random.default_rng(0), max(16, 8192 // envs)
+    obs, actions = (rng.standard_normal((period, envs, n), np.float32) for n in (OBS_FLOATS, ACTION_FLOATS))
+    rewards, ends = rng.standard_normal((period, envs), np.float32), np.arange(envs) % EPISODE
+    done = list(np.arange(EPISODE)[:, None] == EPISODE - 1 - ends)
+    rows = list(zip(obs, actions, rewards, np.roll(obs, -1, 0), strict=True))
+    return ((*row, ended) for row, ended in zip(cycle(rows), cycle(done)))
+
+
+def stacks() -> Iterator[tuple[np.ndarray, ...]]:
+    """The same of one Atari environment, as Stable-Baselines3 stacks them: four frames, padded with zeros."""
+    stack = empty = np.zeros((1, 4, 84, 84), np.uint8)
+    for step in steps("grey"):
+        before = empty if step["is_first"] else stack
+        stack = np.concatenate([before[:, 1:], step["obs"][None, None]], 1)
+        if not step["is_first"]:
+            yield before, step["action"][None], step["reward"][None], stack, step["is_last"][None]

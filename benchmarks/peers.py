@@ -41,10 +41,6 @@ class Reverb:
         self.client.call("fill", data, self._capacity, self.sampling_chunk(data))
         return self._tuned(data, partial(self.client.call, "sample", data), seconds)
 
-    def transitions(self, seconds: float) -> Callable[[], Draws]:
-        self.client.call("fill_transitions", self._capacity)
-        return self._tuned("transitions", partial(self.client.call, "sample_transitions"), seconds)
-
     def _tuned(self, name: str, draws: Callable[[float, int], Draws], seconds: float) -> Callable[[], Draws]:
         ahead = best(f"reverb {name} ahead", BATCHES_AHEAD, lambda n: draws(TRIAL_SECONDS, n)["rate"])
         return partial(draws, seconds, ahead)

@@ -11,8 +11,11 @@ import numpy as np
 Row = tuple[np.ndarray, int, float, bool, bool, bool]
 
 
-def atari(rng: np.random.Generator) -> Iterator[Row]:
-    """Ms. Pac-Man as DreamerV3 sees it: four repeats, the maximum of the last two screens, bilinear."""
+def atari(rng: np.random.Generator, grey: bool = False) -> Iterator[Row]:
+    """Ms. Pac-Man as DreamerV3 sees it: four repeats, the maximum of the last two screens, bilinear.
+
+    With `grey` it is as DQN sees it: 84 x 84, averaged by area.
+    """
     from ale_py import ALEInterface, LoggerMode, roms
     from PIL import Image
 
@@ -26,8 +29,9 @@ def atari(rng: np.random.Generator) -> Iterator[Row]:
         action, reward, screens = int(rng.integers(len(actions))), 0.0, []
         for _ in range(4):
             reward += ale.act(actions[action])
-            screens.append(ale.getScreenRGB())
-        frame = Image.fromarray(np.maximum(*screens[-2:])).resize((64, 64), Image.Resampling.BILINEAR)
+            screens.append(ale.getScreenGrayscale() if grey else ale.getScreenRGB())
+        scaling = ((84, 84), Image.Resampling.BOX) if grey else ((64, 64), Image.Resampling.BILINEAR)
+        frame = Image.fromarray(np.maximum(*screens[-2:])).resize(*scaling)
         done = ale.game_over()
         yield np.asarray(frame), action, reward, first, done, done
         if first := done:
@@ -48,7 +52,11 @@ def crafter(rng: np.random.Generator) -> Iterator[Row]:
 
 
 def main(game: str, path: Path) -> None:
-    play, count = {"atari": (atari, 8192), "crafter": (crafter, 4096)}[game]
+    play, count = {
+        "atari": (atari, 8192),
+        "grey": (lambda rng: atari(rng, True), 8192),
+        "crafter": (crafter, 4096),
+    }[game]
     columns = zip(*islice(play(np.random.default_rng(0)), count), strict=True)
     names = ("obs", "action", "reward", "is_first", "is_last", "is_terminal")
     dtypes = (np.uint8, np.int32, np.float32, bool, bool, bool)

@@ -21,7 +21,7 @@ class Service:
         self,
         bench: Bench,
         folder: Path | None = None,
-        cache_size: str = "256MiB",
+        cache_size: str | None = None,
         *,
         side: str = "replaysvc.Client",
         code: Path = ROOT,
@@ -46,7 +46,7 @@ class Service:
         streams: int = 1,
         mutable: Sequence[str] = (),
         folder: Path | None = None,
-        cache_size: str = "256MiB",
+        cache_size: str | None = None,
     ) -> "Service":
         service = cls(bench, folder, cache_size)
         service.client.call("create", steps, mutable)
@@ -82,7 +82,8 @@ class Service:
         return self.client.call("stats")["inserted"]
 
     def _start(self) -> None:
-        flags = ["--data", str(self.folder), "--listen", self.address, "--cache-size", self._cache_size]
+        flags = ["--data", str(self.folder), "--listen", self.address]
+        flags += ["--cache-size", self._cache_size] if self._cache_size else []
         with self._log.open("w") as log:
             self._process = subprocess.Popen(
                 [sys.executable, "-m", "replaysvc", "serve", *flags], stdout=log, stderr=log, cwd=self._code

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from benchmarks.bench import Bench
 from benchmarks.figures import Figure
 from benchmarks.groups import (
+    buffers,
     checkpoints,
     environments,
     footprint,
@@ -23,8 +24,13 @@ GROUPS: dict[str, Callable[[Bench], Iterator[Figure]]] = {
     "disk": footprint.disk,
     "memory": footprint.memory,
     "limits": sampling.limits,
-    "transitions": sampling.transitions,
+    "transitions": buffers.transitions,
+    "batched": buffers.batched,
+    "replay": buffers.prioritized,
+    "stacks": buffers.stacks,
+    "slices": buffers.slices,
     "writeback": writing.write_back,
+    "dreamer": writing.dreamer_in_process,
     "priorities": full_size.priorities,
     "restart": full_size.restart,
     "cold": full_size.cold,

@@ -15,7 +15,7 @@ STEPS = 5_000_000
 _filling_peak: dict[Path, int] = {}
 
 
-def _five_million(bench: Bench, selector: str = "Uniform", cache_size: str = "256MiB") -> Service:
+def _five_million(bench: Bench, selector: str = "Uniform", cache_size: str | None = None) -> Service:
     """A new server on the run's one table of five million Atari steps."""
     folder = bench.shared / "five-million"
     if folder not in _filling_peak:

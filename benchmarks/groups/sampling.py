@@ -12,7 +12,6 @@ from benchmarks.timing import Draws
 from benchmarks.worker import Worker
 
 STEPS = 32_768
-TRANSITION_STEPS = 50_000
 ACTORS, ACTOR_RATE = 16, 5000
 
 
@@ -24,7 +23,7 @@ def _opened(bench: Bench, capacity: int) -> Worker:
 
 def over_grpc(bench: Bench) -> Iterator[Figure]:
     reverb = peers.Reverb(bench, STEPS)
-    for data, target, cpu_target in (("atari", 3, 0.5), ("crafter", 1.5, None), ("states", 3, None)):
+    for data, target, cpu_target in (("atari", 3.5, 0.5), ("crafter", 2, None), ("states", 5, None)):
         service = Service.filled(bench, data, STEPS)
         ours, theirs = bench.interleave(
             partial(service.client.call, "sample", bench.seconds), reverb.sequences(data, bench.seconds)
@@ -88,19 +87,3 @@ def limits(bench: Bench) -> Iterator[Figure]:
             yield Figure(
                 f"16 x 65 and its limit, {title}", "batches/s", column(ours), kind, bound, peer=False
             )
-
-
-def transitions(bench: Bench) -> Iterator[Figure]:
-    remote, local = Service(bench).client, _opened(bench, 2 * TRANSITION_STEPS)
-    remote.call("create", 2 * TRANSITION_STEPS, [])  # An episode takes a row more than its transitions.
-    for client in (remote, local):
-        client.call("fill_transitions", TRANSITION_STEPS)
-    rings = [bench.worker("torch", f"rings.{k}", TRANSITION_STEPS) for k in ("Cpprb", "StableBaselines")]
-    sides = [partial(side.call, "sample_transitions", bench.seconds) for side in (remote, local, *rings)]
-    sides.append(peers.Reverb(bench, TRANSITION_STEPS).transitions(bench.seconds))
-    sides.append(partial(remote.call, "stream_transitions", bench.seconds))
-    served, opened, cpprb, baselines, reverb, streamed = map(column, bench.interleave(*sides))
-    yield Figure("256 transitions over gRPC, prefetched", "batches/s", streamed, "Reverb", reverb, 10)
-    yield Figure("256 transitions over gRPC, one by one", "batches/s", served, "Reverb", reverb)
-    yield Figure("256 transitions in-process", "batches/s", opened, "cpprb", cpprb)
-    yield Figure("256 transitions in-process", "batches/s", opened, "Stable-Baselines3", baselines)

@@ -47,3 +47,15 @@ def write_back(bench: Bench) -> Iterator[Figure]:
             yield Figure(name, "cycles/s", ours, "DreamerV3", theirs[0], target)
         else:
             yield Figure(f"{name} (DreamerV3 skipped: no `--dreamerv3`)", "cycles/s", ours)
+
+
+def dreamer_in_process(bench: Bench) -> Iterator[Figure]:
+    steps, name = 16 * datasets.CHUNK, "CPU of DreamerV3's cycle in-process"
+    sides = [bench.worker(None, "dreamer.InProcess", None, steps, bench.folder())]
+    if bench.dreamerv3:
+        sides.append(bench.worker("portal", "dreamer.InProcess", bench.dreamerv3, steps, ""))
+    for side in sides:
+        side.call("cpu_ms", 40)
+    ours, *theirs = bench.interleave(*(partial(side.call, "cpu_ms", 30) for side in sides))
+    beside = ("DreamerV3", theirs[0], 1.5) if theirs else ()
+    yield Figure(name, "ms", ours, *beside, lower_is_better=True)

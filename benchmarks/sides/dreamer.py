@@ -2,6 +2,7 @@
 
 import importlib
 import sys
+import time
 import types
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -10,23 +11,46 @@ from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
 
-import portal
-
 from benchmarks import datasets, timing
 from benchmarks.datasets import BATCH, LENGTH
 
 
+def _their_class(checkout: str) -> Any:
+    # A bare parent package, because the real one imports JAX, which the replay does not use.
+    sys.modules["embodied"] = package = types.ModuleType("embodied")
+    package.__path__ = [str(Path(checkout) / "embodied")]
+    return importlib.import_module("embodied.core.replay").Replay
+
+
+class InProcess:
+    """Their replay, or with no checkout ours, as DreamerV3's default script uses it."""
+
+    def __init__(self, checkout: str | None, steps: int, directory: str) -> None:
+        made = _their_class(checkout) if checkout else importlib.import_module("replaysvc.dreamer").Replay
+        self._replay = made(LENGTH, steps, None if checkout else directory)
+        for step in islice(datasets.steps("latents"), steps):
+            self._replay.add(step)
+        self._values = cycle(datasets.updates())
+
+    def cpu_ms(self, count: int) -> float:
+        """For each cycle, over all threads."""
+        start = time.process_time()
+        for _ in range(count):
+            self._replay.update({"stepid": self._replay.sample(BATCH)["stepid"][:, 1:], **next(self._values)})
+        self._replay.sample(1)  # it waits for the last update
+        return (time.process_time() - start) / count * 1e3
+
+
 class Server:
     def __init__(self, checkout: str, steps: int) -> None:
-        # A bare parent package, because the real one imports JAX, which the replay does not use.
-        sys.modules["embodied"] = package = types.ModuleType("embodied")
-        package.__path__ = [str(Path(checkout) / "embodied")]
-        self._replay = importlib.import_module("embodied.core.replay").Replay(LENGTH, steps)
+        self._replay = _their_class(checkout)(LENGTH, steps)
         for step in islice(datasets.steps("latents"), steps):
             self._replay.add(step)
 
     def listen(self, port: int) -> None:
         """Lasts for one round: an idle portal server polls, which would take CPU time from the other side."""
+        import portal
+
         self._server = portal.Server(port, host="127.0.0.1")
         self._server.bind("sample", lambda: self._replay.sample(BATCH), workers=1)
         self._server.bind("update", self._replay.update, workers=1)
@@ -39,6 +63,8 @@ class Server:
 class Learner:
     def cycles(self, address: str, seconds: float, ahead: int) -> float:
         """Cycles per second, with `ahead` samples in flight, until the last update is acknowledged."""
+        import portal
+
         sampler, updater = portal.Client(address), portal.Client(address, maxinflight=8)
         values = cycle(datasets.updates())
         samples = deque(sampler.sample() for _ in range(ahead))

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from itertools import cycle, islice
 from typing import Any
 
@@ -11,7 +11,7 @@ import numpy as np
 
 import replaysvc
 from benchmarks import datasets, timing
-from benchmarks.datasets import BATCH, CHUNK, LATENTS, LENGTH, TABLE, TRANSITIONS
+from benchmarks.datasets import BATCH, CHUNK, LATENTS, LENGTH, TABLE
 
 # A benchmark that waits this long for data has failed.
 TIMEOUT = 60.0
@@ -149,16 +149,3 @@ class Client:
                 ids = table.read(stream.id, start, start + CHUNK).step_ids
                 table.update(ids.reshape(BATCH, LENGTH - 1, -1), values=next(values))
         table.flush()
-
-    def fill_transitions(self, steps: int) -> None:
-        self._buffer = replaysvc.ReplayBuffer(table=self._table, worker=0)
-        for transition in datasets.transitions(steps):
-            self._buffer.add(*transition)
-        self._buffer.flush()
-
-    def stream_transitions(self, seconds: float) -> timing.Draws:
-        with closing(self._buffer.batches(TRANSITIONS)) as batches:
-            return timing.draws(batches.__next__, seconds, self._server)
-
-    def sample_transitions(self, seconds: float) -> timing.Draws:
-        return timing.draws(lambda: self._buffer.sample(TRANSITIONS), seconds, self._server)

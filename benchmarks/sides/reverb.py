@@ -10,7 +10,7 @@ import reverb
 import tensorflow as tf
 
 from benchmarks import datasets, timing
-from benchmarks.datasets import BATCH, LENGTH, TRANSITIONS
+from benchmarks.datasets import BATCH, LENGTH
 
 TABLE = "steps"
 
@@ -69,17 +69,6 @@ class Client:
     def sample(self, data: str, seconds: float, ahead: int) -> timing.Draws:
         item = {key: column[:LENGTH] for key, column in datasets.load(data).items()}
         return self._draws(item, BATCH, seconds, ahead)
-
-    def fill_transitions(self, steps: int) -> None:
-        """Each transition is a chunk of its own, so that none is sent with its neighbours."""
-        with reverb.Client(self._address).trajectory_writer(num_keep_alive_refs=1) as writer:
-            for transition in datasets.transitions(steps):
-                writer.append(transition)
-                writer.create_item(TABLE, 1.0, tuple(column[-1] for column in writer.history))
-            writer.flush()
-
-    def sample_transitions(self, seconds: float, ahead: int) -> timing.Draws:
-        return self._draws(next(datasets.transitions(1)), TRANSITIONS, seconds, ahead)
 
     def _draws(self, item: Any, batch: int, seconds: float, ahead: int) -> timing.Draws:
         """`ahead` is the number of batches in flight. They stay tensors, with no copy to NumPy."""

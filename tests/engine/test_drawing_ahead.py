@@ -1,0 +1,137 @@
+"""Batches that are drawn ahead are those that a draw at that moment could give, with the same chances."""
+
+from collections import Counter, deque
+
+import numpy as np
+import pytest
+
+import replaysvc
+from replaysvc.engine.read.pool import Pool
+from tests.support.statistics import assert_frequencies
+
+CAPACITY = 400
+
+
+@pytest.fixture
+def pools(monkeypatch):
+    made, deal = [], Pool.deal
+    monkeypatch.setattr(Pool, "deal", lambda pool, *arguments: (made.append(None), deal(pool, *arguments)))
+    return made
+
+
+class Ring:
+    """Adds transitions whose values name them, and knows which ones a table of CAPACITY holds."""
+
+    def __init__(self, buffer, envs=1, by_transitions=False):
+        self.buffer, self.envs, self.by_transitions = buffer, envs, by_transitions
+        self.rng, self.time = np.random.default_rng(0), 0
+        self.rows = deque()  # each names the transition that it begins
+        self.held = {}  # in the order of their arrival
+        self.going_on, self.ends, self.opens = np.zeros(envs, bool), set(), set()
+
+    def add(self):
+        names = self.time * self.envs + np.arange(self.envs)
+        done, following = self.rng.random(self.envs) < 0.1, names + self.envs
+        step = names + 0.0, names, names + 0.0, np.where(done, -1.0 - names, following), done, done & False
+        self.buffer.add_batch(*step) if self.envs > 1 else self.buffer.add(*(part[0] for part in step))
+        self.opens |= set(names[~self.going_on])
+        self.ends |= set(names[done])
+        self.rows += [*names[~self.going_on], *np.where(done, -1, following)]
+        self.held |= dict.fromkeys(names)
+        while len(self.held if self.by_transitions else self.rows) > CAPACITY:
+            self.held.pop(self.rows.popleft(), None)
+        self.going_on, self.time = ~done, self.time + 1
+
+    def expected(self, name, n_step):
+        steps = [name]
+        while len(steps) < n_step and steps[-1] not in self.ends and steps[-1] + self.envs in self.held:
+            steps.append(steps[-1] + self.envs)
+        ended = steps[-1] in self.ends
+        return [name, sum(steps), -1 - steps[-1] if ended else steps[-1] + self.envs, ended]
+
+
+@pytest.mark.parametrize(
+    ("envs", "n_step", "by_transitions", "own_adds"),
+    [(1, 1, False, True), (1, 3, True, True), (3, 1, True, True), (3, 2, False, True), (1, 1, False, False)],
+)
+def test_transitions_are_uniform_while_the_table_turns_over(
+    tmp_path, pools, envs, n_step, by_transitions, own_adds
+):
+    with replaysvc.open(tmp_path) as store:
+        table = store.create_table("main", CAPACITY)
+        table.configure(counts_transitions=by_transitions)
+        buffer = replaysvc.ReplayBuffer(table=table, n_step=n_step, gamma=1, seed=0)
+        ring = Ring(buffer if own_adds else replaysvc.ReplayBuffer(table=table), envs, by_transitions)
+        counts, chances, draws = Counter(), Counter(), 4000 if own_adds else 1500
+        for _ in range(draws):
+            ring.add()
+            assert own_adds or len(ring.buffer) == len(ring.held)
+            batch, held = buffer.sample(2), list(ring.held)
+            assert batch.probability == pytest.approx(1 / len(held))
+            got = np.stack([batch.obs, batch.reward, batch.next_obs, batch.terminated], 1).tolist()
+            assert got == [ring.expected(name, n_step) for name in batch.action]
+            # The newest and the oldest are where a batch that was drawn ahead would go wrong.
+            kinds = np.minimum(np.arange(len(held))[::-1] // 5, 4) + 5 * (np.arange(len(held)) < 5)
+            counts.update(kinds[held.index(name)] for name in batch.action)
+            for kind, count in enumerate(np.bincount(kinds)):
+                chances[kind] += count / len(held) / draws
+        assert_frequencies(counts, chances)
+        assert 0 < len(pools) < draws / 2 and table.stats()["batches"] == draws
+
+
+def test_a_seed_repeats_whenever_the_steps_are_delivered(pools):
+    def series(every):
+        with replaysvc.ReplayBuffer(CAPACITY, n_step=2, seed=1) as buffer:
+            ring, drawn = Ring(buffer), []
+            for time in range(1200):
+                ring.add()
+                assert time % every or len(buffer) == len(ring.held)
+                drawn += buffer.sample(2).action.tolist()
+            return drawn
+
+    assert series(10**6) == series(7) and pools
+
+
+@pytest.mark.parametrize("change", ["capacity", "selector", "restore", "delete", "close"])
+def test_a_change_to_the_table_ends_what_was_drawn_ahead(tmp_path, pools, change):
+    with replaysvc.open(tmp_path) as store:
+        table = store.create_table("main", 1000)
+        with table.writer() as writer:
+            writer.extend({"t": np.arange(10)})
+            table.checkpoint("early")
+            writer.extend({"t": np.arange(10, 1000)})
+        for _ in range(30):
+            table.sample(8, 2)
+        assert pools
+        if change in ("delete", "close"):
+            store.delete_table("main") if change == "delete" else store.close()
+            with pytest.raises((replaysvc.TableNotFound, replaysvc.Closed)):
+                table.sample(8, 2)
+            return
+        if change == "selector":
+            table.configure(selector=replaysvc.Prioritized())
+            table.update(table.read(0, 0, 1000).step_ids, priorities=np.arange(1000) > 990)
+        else:
+            table.restore("early") if change == "restore" else table.configure(capacity=10)
+        drawn = {int(t) for _ in range(40) for t in table.sample(8, 2)["t"].flat}
+        assert drawn == set(range(10) if change == "restore" else range(990, 1000))
+
+
+def test_short_windows_stay_within_episodes_and_belong_to_the_caller(tmp_path, pools):
+    with replaysvc.open(tmp_path) as store:
+        table, t = store.create_table("main", 3000), np.arange(3500)
+        frames = np.zeros((3500, 4, 24, 24), np.uint8)
+        frames[t, t % 4, t % 24, t % 23] = t % 251 + 1
+        with table.writer() as writer:
+            writer.extend({"t": t, "is_first": t % 7 == 0, "image": frames})
+        counts = Counter()
+        for _ in range(300):
+            batch = table.sample(64, 4, within_episode=True)
+            assert (np.diff(batch["t"]) == 1).all() and np.array_equal(batch["image"], frames[batch["t"]])
+            assert np.array_equal(
+                batch.step_ids[0], table.read(0, batch["t"][0, 0], batch["t"][0, -1] + 1).step_ids
+            )
+            counts.update(batch["t"][:, 0].tolist())
+            batch["t"][:], batch["image"][:] = -1, 9
+        assert pools and counts.keys() <= {start for start in range(500, 3497) if start % 7 < 4}
+        assert len(counts) > 1700
