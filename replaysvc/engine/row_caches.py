@@ -41,7 +41,7 @@ class RowCaches:
         if cache not in caches:
             return 0
         share = self._limit // len(caches)
-        claims = {one: min(share, max(2 * one.size, share // 64)) for one in caches}
+        claims = {one: min(share, max(2 * one.size, share // 64, one.least_room)) for one in caches}
         spare = self._limit - sum(claims.values())
         if self._limit - sum(one.size for one in caches) < claims[cache] - cache.size >> 1:
             for one in caches:

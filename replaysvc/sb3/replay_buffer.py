@@ -128,7 +128,7 @@ class ReplayBuffer(buffers.ReplayBuffer):  # type: ignore[misc]
             SchemaError: A value does not fit its space. Nothing was stored.
             StorageError: The directory is in use, or its disk is full or failing.
         """
-        buffer, count = self._opened or self._buffer(), self.n_envs
+        buffer, count = self._buffer(), self.n_envs
         reward, done, cut = (
             _each("reward", reward, count),
             _each("done", done, count),
@@ -167,7 +167,7 @@ class ReplayBuffer(buffers.ReplayBuffer):  # type: ignore[misc]
         Raises:
             InvalidRequest: The buffer is empty.
         """
-        buffer = self._opened or self._buffer()
+        buffer = self._buffer()
         if not self._has_sampled:
             if not (self._home.is_shared or len(buffer)):
                 raise InvalidRequest("The buffer is empty: add a transition before sampling.")

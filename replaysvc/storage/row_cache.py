@@ -35,6 +35,7 @@ class RowCache:
         self.lock = threading.Lock()
         self.hits = self.misses = 0
         self.sweep_at = 0  # by the table's arrivals
+        self.least_room = 4 * (PAGE * column.row_bytes + _PAGE_OVERHEAD)  # with less it may take no block
         self._expected_rows = expected_rows
         self.clear()
 
