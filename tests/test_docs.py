@@ -19,7 +19,7 @@ EXAMPLE = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
 )
 def test_examples_run(page, server, tmp_path):
     program = "\n".join(EXAMPLE.findall(page.read_text())).replace("127.0.0.1:7411", server.address)
-    for module in ("torch", "gymnasium", "minari"):
+    for module in ("torch", "gymnasium", "minari", "stable_baselines3", "tensordict"):
         if re.search(rf"import {module}|{module} import|\.{module}\(", program):
             pytest.importorskip(module)
     folder = tmp_path / "empty"
