@@ -24,10 +24,10 @@ from replaysvc.client.write.update import Update
 from replaysvc.client.write.updater import Updater
 from replaysvc.codec import Bytes
 from replaysvc.core.errors import NotEnoughData, SchemaError, TableNotFound, Unavailable, WriteTimeout, quoted
-from replaysvc.core.interrupts import shield
+from replaysvc.core.interrupts import shield, shielded
 from replaysvc.core.process import PerProcess
 from replaysvc.core.retry import Backoff, Deadline
-from replaysvc.core.schema import Schema
+from replaysvc.core.schema import Array, Schema
 from replaysvc.protocol import wire
 from replaysvc.v1 import replay_pb2 as pb
 
@@ -79,7 +79,7 @@ class Link:
         )  # on shards, by the table's id there
         self.restoring = PerProcess(threading.Lock)  # held while this process restores a checkpoint
         self.restores = 0
-        self._dealers = Dealers[Batch](transport)
+        self._dealers = Dealers[Batch]()
         self._siblings: dict[str, Link] = {}
         _links.setdefault((id(transport), name), self)
 
@@ -153,7 +153,7 @@ class Link:
 
     def sample(self, query: WindowQuery, writers: WriterGroup = _NO_WRITERS) -> Batch:
         """It sees the steps that `writers` have taken."""
-        batch = self._dealers.draw(query.kind, writers, self.transport.timeout)
+        batch = self._dealers.draw(self, query.kind, writers, self.transport.timeout, query.template.draw)
         return self._sample_plainly(query, writers) if batch is None else batch
 
     @shield
@@ -162,7 +162,7 @@ class Link:
         reply, payload = self.draw("Sample", query.request(), query.timeout, self.transport.timeout)
         if not query.template.draw.seed:
             self._dealers.start(
-                query.kind, query.template, lambda dealer: builder(dealer.schema, query.layout)
+                self, query.kind, query.template, lambda dealer: builder(dealer.schema, query.layout)
             )
         return self.assemble(reply, payload, query.layout)
 
@@ -220,6 +220,16 @@ class Link:
         updater = self._updater()
         updater.wait_for_room()
         updater.submit(update.pack(self.name))
+
+    def hold_priorities(self, ids: bytes, priorities: Array) -> int:
+        """In-process, as `Updater.hold`."""
+        return (self._updaters.get().get(0) or shielded(self._updater)).hold(ids, priorities)
+
+    @property
+    def updates(self) -> int:
+        """In-process, a count that rises with every update."""
+        updater = self._updaters.get().get(0)
+        return updater.taken if updater else 0
 
     def wait_for_updates(self, patience: float | None = None) -> None:
         if updater := self._updaters.get().get(0):

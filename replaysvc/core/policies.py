@@ -43,6 +43,7 @@ class Selector(Checked):
     kind: ClassVar[str]  # its name in config files
     consumes: ClassVar[bool] = False  # whether a training draw takes its windows out of the table
     weighs_alike: ClassVar[bool] = False  # whether every window has the same chance
+    weighs_by_priority: ClassVar[bool] = False  # whether a window's chance follows its priorities alone
     weighs_by_age: ClassVar[bool] = False  # whether it needs the arrival of every step at hand
 
     def components(self) -> list[tuple[float, "Selector"]]:
@@ -88,6 +89,7 @@ class Prioritized(Selector):
     """
 
     kind = "prioritized"
+    weighs_by_priority = True
 
     exponent: float = 0.8
     initial: float | None = None

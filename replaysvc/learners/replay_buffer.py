@@ -17,6 +17,7 @@ from replaysvc.client.tensors import to_host
 from replaysvc.client.values import as_array
 from replaysvc.client.write.base_writer import BaseWriter
 from replaysvc.client.write.group import WriterGroup, abandon_all, close_all, flush_all
+from replaysvc.client.write.update import Update
 from replaysvc.client.write.writer import check_worker
 from replaysvc.core import limits
 from replaysvc.core.errors import Closed, InvalidRequest, SchemaError, quoted
@@ -106,7 +107,7 @@ class ReplayBuffer:
         elif directory is not None:
             raise InvalidRequest("A table is kept by its store, so give either table= or directory=.")
         self.table = table
-        self._dealers = Dealers[Transitions](table._link.transport)
+        self._dealers = Dealers[Transitions]()
 
     def __repr__(self) -> str:
         return f"<replaysvc.ReplayBuffer of {self.n_step}-step transitions on {self.table!r}>"
@@ -330,9 +331,8 @@ class ReplayBuffer:
         )
         kind = (draw.batch_size, draw.evaluation) if seed is None and replace else None
         self._check_open()
-        if (
-            dealt := self._dealers.draw(kind, self._group.get(), max(seconds, _DELIVERY_SECONDS))
-        ) is not None:
+        link, patience = self.table._link, max(seconds, _DELIVERY_SECONDS)
+        if (dealt := self._dealers.draw(link, kind, self._group.get(), patience, draw)) is not None:
             return dealt
         deadline = Deadline(seconds)
         if self._reader is None:
@@ -350,7 +350,9 @@ class ReplayBuffer:
                     break
                 self._make_reader(draw, replace, deadline, patient=True)
             if kind:
-                self._dealers.start(kind, request, lambda dealer: reader.builder(dealer.schema))
+                self._dealers.start(
+                    self.table._link, kind, request, lambda dealer: reader.builder(dealer.schema)
+                )
             return reader.decode(reply, payload, schema, self.frame_stack)
 
     def batches(
@@ -442,7 +444,8 @@ class ReplayBuffer:
         if errors.shape not in ((rows,), (rows, 1)):
             raise SchemaError(f"td_errors must have shape ({rows},) or ({rows}, 1), not {errors.shape}.")
         priorities = np.abs(errors).astype(np.float64).reshape(rows) + _PRIORITY_FLOOR
-        self.table.update(transitions.step_ids, priorities=priorities)
+        update = Update(transitions.step_ids, None, priorities)
+        self._dealers.prioritize(self.table._link, update, self._group.get())
 
 
 def _check_obs_keys(obs_keys: str | Iterable[str] | None) -> str | tuple[str, ...]:

@@ -68,14 +68,11 @@ class TransitionReader:
             [*outcome, *arrays, ids], drawn["weight"], drawn["probability"], drawn["long_term"]
         )
 
-    def builder(self, schema: Schema) -> Callable[[list[Any]], Transitions] | None:
+    def builder(self, schema: Schema) -> Callable[[list[Any], Array, Array], Transitions] | None:
         """What makes a batch of a dealer's columns."""
 
-        def build(dealt: list[Any]) -> Transitions:
-            count = len(dealt[0])
-            weight, probability = np.empty(count, np.float32), np.empty(count)
-            weight[:], probability[:] = 1, dealt.pop()
-            return self._build(dealt, weight, probability, np.zeros(count, bool))
+        def build(dealt: list[Any], weight: Array, probability: Array) -> Transitions:
+            return self._build(dealt, weight, probability, np.zeros(len(weight), bool))
 
         return None if self.lacks_extras_of(schema) else build
 

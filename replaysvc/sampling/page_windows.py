@@ -5,9 +5,11 @@ from typing import NamedTuple
 import numpy as np
 
 from replaysvc.core.page_table import PAGE, PAGE_NUMBERS, first_steps
-from replaysvc.core.ranges import spread
+from replaysvc.core.ranges import changes, spread
 from replaysvc.core.schema import Array
 from replaysvc.sampling.valid import ValidWindows
+
+_WHOLE_PAGE = np.uint64((1 << PAGE) - 1)
 
 
 class PageWindows(NamedTuple):
@@ -19,11 +21,14 @@ class PageWindows(NamedTuple):
     def of(cls, valid: ValidWindows, keys: Array, pages: Array) -> "PageWindows":
         numbers, starts = first_steps(keys)
         which, lows, highs = valid.ends(valid.index.slots(numbers), starts, starts + PAGE)
-        origins = which * PAGE - starts[which]
-        edges = np.zeros(len(keys) * PAGE + 1, bool)
-        edges[origins + lows] = True
-        edges[origins + highs] ^= True
-        return cls(keys, pages, np.logical_xor.accumulate(edges[:-1]).reshape(-1, PAGE))
+        masks = np.zeros(len(keys), "<u8")
+        bits = (
+            _WHOLE_PAGE >> (PAGE - highs + lows).astype(np.uint64) << (lows - starts[which]).astype(np.uint64)
+        )
+        firsts = changes(which).nonzero()[0]
+        masks[which[firsts]] = np.bitwise_or.reduceat(bits, firsts)
+        rows = np.unpackbits(masks.view(np.uint8), bitorder="little").view(bool).reshape(-1, PAGE)
+        return cls(keys, pages, rows)
 
 
 def with_neighbours(keys: Array, before: int, after: int) -> Array:

@@ -110,8 +110,9 @@ class ReplayBuffer(buffers.ReplayBuffer):  # type: ignore[misc]
 
     @property
     def table(self) -> Table:
-        """Where the transitions are."""
-        return self._buffer().table
+        """Where the transitions are. It has all that were added so far."""
+        len(buffer := self._buffer())  # which delivers them
+        return buffer.table
 
     def add(self, obs: Any, next_obs: Any, action: Any, reward: Any, done: Any, infos: Any) -> None:
         """Copy a transition of each environment.

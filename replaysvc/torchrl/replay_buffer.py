@@ -18,6 +18,7 @@ from replaysvc.client.read.query import WindowQuery, make_draw
 from replaysvc.client.table import Table
 from replaysvc.client.write.base_writer import converted
 from replaysvc.client.write.group import UNCOUNTED, WriterGroup, close_all, flush_all
+from replaysvc.client.write.update import Update
 from replaysvc.client.write.vector_writer import VectorWriter
 from replaysvc.core import limits, step_ids
 from replaysvc.core.errors import InvalidRequest, SchemaError, quoted
@@ -100,7 +101,8 @@ class ReplayBuffer:
 
     @property
     def table(self) -> Table:
-        """Where the steps are."""
+        """Where the steps are. It has all that were added so far."""
+        self._group.wait_until_visible(math.inf)
         return self._home.get()
 
     @property
@@ -109,7 +111,6 @@ class ReplayBuffer:
         return self
 
     def __len__(self) -> int:
-        self._group.wait_until_visible(math.inf)
         return len(self.table)
 
     @property
@@ -117,7 +118,6 @@ class ReplayBuffer:
         """The steps that were ever added, evicted ones included."""
         if self._written is None or self._home.is_shared:
             with self._lock:
-                self._group.wait_until_visible(math.inf)
                 self._written = int(self.table.stats()["inserted"])
         return self._written
 
@@ -172,7 +172,7 @@ class ReplayBuffer:
 
     def _open_writer(self, rows: Mapping[str, Array], paths: Any) -> VectorWriter:
         """A table would take a reward that is an integer for a float, so the dtypes are stated."""
-        table, leading = self.table, next(iter(rows.values())).shape[:2]
+        table, leading = self._home.get(), next(iter(rows.values())).shape[:2]
         specs = check_specs({name: (array.dtype.name, array.shape[2:]) for name, array in rows.items()})
         is_new = not (known := table.fields)
         converted(rows, Schema.lay_out(known or specs, lambda _: False), leading)
@@ -216,7 +216,9 @@ class ReplayBuffer:
             self.slice_len or 1,
         )
         build, dealers, weighted = self._reading or self._start_reading()
-        batch = dealers.draw(count, self._group, math.inf) or self._draw(count, build, dealers)
+        batch = dealers.draw(self._home.get()._link, count, self._group, math.inf) or self._draw(
+            count, build, dealers
+        )
         flat = {name: array.reshape(count * length, *array.shape[2:]) for name, array in batch.items()}
         info: dict[str, Array] = {INDEX: batch.step_ids.reshape(-1, step_ids.SIZE)}
         if weighted:
@@ -231,28 +233,25 @@ class ReplayBuffer:
 
     @shield
     def _start_reading(self) -> tuple[Builder, Dealers[Batch], bool]:
-        table = self.table
+        table = self._home.get()
         self._check_not_empty()
         if not table.fields:
             table.sample(1, 1, mode="eval")  # it waits for another process's first step
         self._seeds = self._seeds or SeedSeries(int(torch.randint(1 << 62, ())))
         weighted = not table.settings.selector.weighs_alike
-        self._reading = Builder(table.fields, table._key_paths()), Dealers(table._link.transport), weighted
+        self._reading = Builder(table.fields, table._key_paths()), Dealers(), weighted
         return self._reading
 
     def _check_not_empty(self) -> None:
         """Nothing could come while it waits, unless another thread adds it."""
-        self._group.wait_until_visible(math.inf)
-        if not (
-            self._home.is_shared
-            or self.table.count_windows(self.slice_len or 1, within_episode=bool(self.slice_len))
-        ):
-            lacking = f"has no episode of {self.slice_len} steps" if len(self.table) else "is empty"
+        table, length = self.table, self.slice_len or 1
+        if not (self._home.is_shared or table.count_windows(length, within_episode=bool(self.slice_len))):
+            lacking = f"has no episode of {length} steps" if len(table) else "is empty"
             raise InvalidRequest(f"The buffer {lacking}: add more before sampling.")
 
     @shield
     def _draw(self, count: int, build: Builder, dealers: Dealers[Batch]) -> Batch:
-        link, draw = self.table._link, make_draw(self.table.name, count, "train", None, None)
+        link, draw = self._home.get()._link, make_draw(self._home.get().name, count, "train", None, None)
         assert self._seeds is not None
         self._check_not_empty()
         with self._seeds.seeding(draw):
@@ -260,7 +259,7 @@ class ReplayBuffer:
                 draw, self.slice_len or 1, 1, 0, build.keys, (), False, bool(self.slice_len), None
             )
             batch = link.sample(query)
-        dealers.start(count, query.template, lambda dealer: builder(dealer.schema, query.layout))
+        dealers.start(link, count, query.template, lambda dealer: builder(dealer.schema, query.layout))
         return batch
 
     def __iter__(self) -> Iterator[Any]:
@@ -282,7 +281,9 @@ class ReplayBuffer:
         if errors.size != 1 and errors.shape[: len(leading)] != leading:
             raise SchemaError(f"priority must have the leading axes {leading}, not {errors.shape}.")
         largest = errors.reshape(*leading, -1).max(-1) if errors.size > 1 else np.full(leading, errors.item())
-        self.table.update(ids, priorities=largest.astype(np.float64) + _PRIORITY_FLOOR)
+        dealers = self._reading[1] if self._reading else Dealers[Batch]()
+        update = Update(ids, None, largest.astype(np.float64) + _PRIORITY_FLOOR)
+        dealers.prioritize(self._home.get()._link, update, self._group)
 
     def update_tensordict_priority(self, data: Any) -> None:
         """Take the priorities that a loss has written into a sample. Without priorities it does nothing.
@@ -293,7 +294,7 @@ class ReplayBuffer:
         Raises:
             SchemaError: It lacks one of those.
         """
-        if self._reading[2] if self._reading else not self.table.settings.selector.weighs_alike:
+        if self._reading[2] if self._reading else not self._home.get().settings.selector.weighs_alike:
             for key in (INDEX, self.priority_key):
                 if data.get(key, None) is None:
                     raise SchemaError(f"The TensorDict has no entry {quoted(key)} to update priorities by.")
@@ -337,7 +338,7 @@ class ReplayBuffer:
     def flush(self) -> None:
         """Return once every step and priority so far would outlast a power cut."""
         flush_all([writer for writer, _ in self._writers.values()], math.inf)
-        self.table.flush()
+        self._home.get().flush()
 
     def close(self) -> None:
         """Flush, and let go of the directory or the server. A temporary buffer is deleted."""

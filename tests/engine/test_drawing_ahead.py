@@ -1,5 +1,6 @@
 """Batches that are drawn ahead are those that a draw at that moment could give, with the same chances."""
 
+import json
 from collections import Counter, deque
 
 import numpy as np
@@ -7,7 +8,9 @@ import pytest
 
 import replaysvc
 from replaysvc.engine.read.pool import Pool
+from replaysvc.engine.read.weighted_pool import WeightedPool
 from tests.support.statistics import assert_frequencies
+from tests.support.waiting import wait_until
 
 CAPACITY = 400
 
@@ -135,3 +138,86 @@ def test_short_windows_stay_within_episodes_and_belong_to_the_caller(tmp_path, p
             batch["t"][:], batch["image"][:] = -1, 9
         assert pools and counts.keys() <= {start for start in range(500, 3497) if start % 7 < 4}
         assert len(counts) > 1700
+
+
+def learn(buffer, ring, draws, late=0, look=lambda time: None):
+    """Adds, samples and updates. It yields each batch with the priority of every transition that is held."""
+    priorities, largest, waiting = {}, 1, deque()
+    for time in range(draws):
+        ring.add()
+        look(time)
+        priorities = {name: priorities.get(name, largest) for name in ring.held}
+        batch = buffer.sample(4)
+        yield batch, priorities
+        waiting.append(batch)
+        if len(waiting) > late:
+            batch, errors = waiting.popleft(), ring.rng.choice([0.05, 0.5, 4, 8 + time // 700], 4)
+            buffer.update_priorities(batch, errors - 1e-6)
+            priorities = priorities | dict(zip(batch.action, errors, strict=True))
+            largest = max(largest, *errors)
+
+
+@pytest.mark.parametrize(
+    ("envs", "n_step", "by_transitions", "late"), [(1, 1, False, 0), (2, 3, True, 0), (1, 1, False, 1)]
+)
+def test_transitions_follow_their_priorities_while_those_change(tmp_path, envs, n_step, by_transitions, late):
+    with replaysvc.open(tmp_path) as store:
+        table = store.create_table("main", CAPACITY, selector=replaysvc.Prioritized(exponent=0.5, beta=1))
+        table.configure(counts_transitions=by_transitions)
+        buffer = replaysvc.ReplayBuffer(table=table, n_step=n_step, gamma=1, seed=0)
+        ring, counts, chances = Ring(buffer, envs, by_transitions), Counter(), Counter()
+        draws, recent = 500 if late else 1800, deque(maxlen=12)
+        for batch, priorities in learn(buffer, ring, draws, late):
+            weights = np.array(list(priorities.values())) ** 0.5
+            rows = np.searchsorted(list(priorities), batch.action)
+            assert batch.probability == pytest.approx(weights[rows] / weights.sum(), rel=1e-5)
+            assert batch.weight == pytest.approx(batch.probability.min() / batch.probability)
+            got = np.stack([batch.obs, batch.reward, batch.next_obs, batch.terminated], 1).tolist()
+            assert got == [ring.expected(name, n_step) for name in batch.action]
+            # The newest, and those whose priority has just fallen or risen, are where a pool would go wrong.
+            kinds = np.isin(list(priorities), recent) * (1 + (weights > 1))
+            kinds[-3:] = 3
+            counts.update(kinds[rows].tolist())
+            chances.update(dict(enumerate(np.bincount(kinds, weights) / weights.sum() / draws)))
+            recent.extend(batch.action)
+            batch.obs[:] = -7  # a batch is the caller's own
+        assert_frequencies(counts, chances)
+
+
+def test_a_pool_follows_its_own_updates_and_a_seed_repeats_whenever_they_are_delivered(monkeypatch):
+    dealt, batch = [], WeightedPool.batch
+    monkeypatch.setattr(WeightedPool, "batch", lambda *given: dealt.append(batch(*given)) or dealt[-1])
+
+    def series(every):
+        with replaysvc.ReplayBuffer(CAPACITY, selector=replaysvc.Prioritized(), seed=1) as buffer:
+            batches = learn(buffer, Ring(buffer), 500, look=lambda time: time % every or buffer.flush())
+            return [batch.action.tolist() for batch, _ in batches]
+
+    assert series(10**6) == series(7)
+    assert sum(batch is not None for batch in dealt) > 300
+
+
+@pytest.mark.parametrize("reader", ["table", "other buffer", "checkpoint", "reopened", "nobody asks"])
+def test_priorities_that_wait_for_more_are_seen_by_all(tmp_path, reader):
+    with replaysvc.open(tmp_path) as store:
+        table = store.create_table("main", 1000, selector=replaysvc.Prioritized(exponent=1))
+        buffer, other = replaysvc.ReplayBuffer(table=table), replaysvc.ReplayBuffer(table=table)
+        for name in range(100):
+            buffer.add(name, name, 0, name + 1, False)
+        for _ in range(10):
+            batch, _ = buffer.sample(8), other.sample(8)
+        buffer.update_priorities(batch, np.zeros(8))
+        if reader == "table":  # a later update must not overtake it
+            table.update(batch.step_ids, priorities=np.zeros(8))
+        elif reader == "checkpoint":
+            table.checkpoint("now")
+            other = replaysvc.ReplayBuffer(table=table.fork("fork", "now"))
+        elif reader == "nobody asks":
+            wait_until(lambda: json.loads(table._link.ask("GetStats").json)["updated"] == 8)
+        left = 100 - len(set(batch.action))
+        total = left + (reader != "table") * (100 - left) * 1e-6
+        if reader != "reopened":
+            assert other.sample(8).probability == pytest.approx(1 / total, rel=1e-9)
+    with replaysvc.open(tmp_path) as store:
+        again = replaysvc.ReplayBuffer(table=store.table("main")).sample(8, seed=0)
+        assert again.probability == pytest.approx(1 / total, rel=1e-9)

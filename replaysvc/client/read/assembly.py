@@ -112,16 +112,16 @@ def assemble(
     )
 
 
-def builder(schema: Schema, layout: Layout) -> Callable[[list[Any]], Batch] | None:
+def builder(schema: Schema, layout: Layout) -> Callable[[list[Any], Array, Array], Batch] | None:
     """What makes a batch of a dealer's columns, if those are the batch as it was asked for."""
     if layout.mark_first:
         return None
     names = layout.covering(schema).keys or tuple(schema.fields)
 
-    def build(dealt: list[Any]) -> Batch:
+    def build(dealt: list[Any], weight: Array, probability: Array) -> Batch:
         batch = Batch(zip(names, dealt, strict=False))
-        batch.step_ids, count = dealt[-2], len(dealt[-2])
-        batch.probability, batch.weight = np.full(count, dealt[-1]), np.ones(count, np.float32)
+        batch.step_ids, count = dealt[-1], len(weight)
+        batch.probability, batch.weight = probability, weight
         batch.online, batch.long_term = np.zeros(count, bool), np.zeros(count, bool)
         return batch
 

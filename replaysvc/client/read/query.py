@@ -94,7 +94,7 @@ class WindowQuery:
 
     @cached_property
     def kind(self) -> tuple[Any, ...]:
-        """Equal for queries whose batches are interchangeable, if the table is uniform."""
+        """Equal for queries whose batches are interchangeable but for `beta`."""
         draw = self.template.draw
         return draw.batch_size, draw.evaluation, bool(draw.seed), self.template.within_episode, self.layout
 

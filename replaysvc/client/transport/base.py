@@ -9,7 +9,7 @@ from replaysvc.codec import Bytes
 from replaysvc.core.errors import Closed, ReplayError
 from replaysvc.core.interrupts import interruptible
 from replaysvc.core.process import PerProcess
-from replaysvc.core.schema import Schema
+from replaysvc.core.schema import Array, Schema
 
 Reply = tuple[Any, Sequence[Bytes]]
 _IDLE_CALLS = 4
@@ -41,14 +41,17 @@ class Dealer(Protocol):
     """Serves one kind of batch with no message. `engine/read/dealer.py` explains its methods."""
 
     schema: Schema
+    beta: float | None  # that of the table's selector, or None if all rows have the same chance
 
     def take(self) -> Any: ...
 
     def play(
-        self, hand: Any, steps: int, windows: int, streams: Callable[[], Iterable[int]]
+        self, hand: Any, steps: int, windows: int, streams: Callable[[], Iterable[int]], updates: int
     ) -> list[Any] | None: ...
 
-    def settle(self, hand: Any) -> list[Any] | None: ...
+    def settle(self, hand: Any, updates: int) -> list[Any] | None: ...
+
+    def follow(self, ids: bytes, priorities: Array, hold: Callable[[], int]) -> bool: ...
 
 
 class Transport(ABC):

@@ -41,7 +41,7 @@ class Update:
         self._shape: tuple[int, ...] = ids.shape[:-1]
         self.ids = np.ascontiguousarray(ids).reshape(-1, step_ids.SIZE)
         self.values = {} if values is None else conversion.flatten(values)
-        self._priorities = None if priorities is None else self._check_priorities(priorities)
+        self.priorities = None if priorities is None else self._check_priorities(priorities)
         self._rows: dict[Field, Array] = {}
         self._block_steps = 1
 
@@ -75,7 +75,7 @@ class Update:
         """The requests for all steps, or for those at the indices `chosen`."""
         chosen = np.arange(len(self.ids)) if chosen is None else chosen
         if not self._rows:
-            for first in range(0, len(chosen) if self._priorities is not None else 0, limits.REQUEST_STEPS):
+            for first in range(0, len(chosen) if self.priorities is not None else 0, limits.REQUEST_STEPS):
                 some = chosen[first : first + limits.REQUEST_STEPS]
                 yield Packed(pb.UpdateRequest(table=table), self._priority_payload(some))
             return
@@ -95,9 +95,9 @@ class Update:
                 firsts, parts, size, steps, done = [], [], 0, 0, done + steps
 
     def _priority_payload(self, indices: Array) -> list[bytes]:
-        if self._priorities is None:
+        if self.priorities is None:
             return [b"", b""]
-        return [self.ids[indices].tobytes(), self._priorities[indices].tobytes()]
+        return [self.ids[indices].tobytes(), self.priorities[indices].tobytes()]
 
     def _runs(self, chosen: Array) -> Iterator[tuple[int, int]]:
         """Ranges of indices that are consecutive steps, lie in one row and fit one part."""

@@ -2,13 +2,17 @@
 
 import contextlib
 import math
+import time
 from collections import deque
 from collections.abc import Iterator
 from itertools import islice
 
+import numpy as np
+
 from replaysvc.client.transport.base import Transport
 from replaysvc.client.write.sender import Sender, logger, renewed
-from replaysvc.client.write.update import Packed
+from replaysvc.client.write.update import Packed, Update
+from replaysvc.core import step_ids
 from replaysvc.core.errors import (
     InvalidRequest,
     ReplayError,
@@ -18,12 +22,15 @@ from replaysvc.core.errors import (
     Unavailable,
     quoted,
 )
+from replaysvc.core.interrupts import holding_shared, shield
+from replaysvc.core.schema import Array
 from replaysvc.v1 import replay_pb2 as pb
 
 _QUEUED_BYTES = 128 << 20
 _IN_FLIGHT = 3  # so that the server stores one request while the next ones travel
 _RETAINED_BYTES = 64 << 20
 _RETAINED_REQUESTS = 512
+_HOLD_SECONDS = 0.25
 
 
 class Updater(Sender):
@@ -47,6 +54,9 @@ class Updater(Sender):
         self._refusal: ReplayError | None = None
         self._unconfirmed = False
         self._retired = False
+        # The updates that were queued, and those that are held. One assignment changes both.
+        self._taken: tuple[int, list[tuple[bytes, Array]]] = 0, []
+        self._hold_until = 0.0
         self._start()
 
     def _raise_refusal(self) -> None:
@@ -65,6 +75,7 @@ class Updater(Sender):
 
     def submit(self, requests: Iterator[Packed]) -> None:
         patient = True
+        self._release()
         for packed in requests:
             with self.lock:
                 try:
@@ -74,6 +85,44 @@ class Updater(Sender):
                         raise
                     patient = False  # half an update must not be left, so the rest goes in without room
                 self._enqueue(packed)
+                self._taken = self._taken[0] + 1, self._taken[1]
+
+    @property
+    def taken(self) -> int:
+        queued, held = self._taken
+        return queued + len(held)
+
+    def hold(self, ids: bytes, priorities: Array) -> int:
+        """Take priorities that can wait, since a request costs far more than its values. Return `taken`.
+
+        They are sent as one within _HOLD_SECONDS, or before anything that must follow them.
+        """
+        while not (taken := holding_shared(self.lock, self._try_hold, (ids, priorities))):
+            self._start_holding()
+        return taken
+
+    def _try_hold(self, update: tuple[bytes, Array]) -> int:
+        if time.monotonic() >= self._hold_until:
+            return 0
+        self._taken[1].append(update)
+        return self.taken
+
+    @shield
+    def _start_holding(self) -> None:
+        with self.lock:
+            self.wait_for_room()
+            self._release()
+            self._hold_until = time.monotonic() + _HOLD_SECONDS
+            self._changed.notify_all()
+
+    def _release(self) -> None:
+        with self.lock:
+            held, self._taken = self._taken[1], (self.taken, [])
+            if held:
+                ids, priorities = zip(*held, strict=True)
+                joined = np.frombuffer(b"".join(ids), np.uint8).reshape(-1, step_ids.SIZE)
+                for packed in Update(joined, None, np.concatenate(priorities)).pack(self._table):
+                    self._enqueue(packed)
 
     def _enqueue(self, packed: Packed) -> int:
         self._queue.append(packed)
@@ -83,11 +132,13 @@ class Updater(Sender):
         return self._submitted
 
     def _enqueue_sync(self) -> int:
+        self._release()
         return self._enqueue(Packed(pb.UpdateRequest(table=self._table, sync=True), []))
 
     def wait_until_applied(self, patience: float) -> None:
         """So that a sample sees earlier updates. A full disk delays those, but must not stop sampling."""
         with self.lock:
+            self._release()
             submitted = self._submitted
             while self._applied < submitted and not isinstance(self._failure, StorageError):
                 try:
@@ -115,7 +166,9 @@ class Updater(Sender):
 
     @property
     def unfinished(self) -> bool:
-        return bool(self._queue or self._retained or self._forgotten_ticket or self._refusal)
+        return bool(
+            self._taken[1] or self._queue or self._retained or self._forgotten_ticket or self._refusal
+        )
 
     def finish(self, timeout: float) -> None:
         with self.lock:
@@ -127,6 +180,7 @@ class Updater(Sender):
 
     def hasten(self) -> None:
         with self.lock:
+            self._release()
             if self.unfinished and not (self._queue and self._queue[-1].request.sync):
                 self._enqueue_sync()
 
@@ -144,6 +198,9 @@ class Updater(Sender):
     def _send_some(self) -> None:
         with self.lock:
             while not self._queue:
+                if (holding := self._hold_until - time.monotonic()) <= 0 and self._taken[1]:
+                    self._release()
+                    continue
                 if self._retired:
                     if self._refusal:
                         logger.warning("%s was refused: %s", self._label, self._refusal)
@@ -152,7 +209,7 @@ class Updater(Sender):
                     return
                 # The garbage collector may call `retire` on this very thread just before the wait, which
                 # would miss the wake-up. So look again now and then.
-                self._changed.wait(60)
+                self._changed.wait(holding if holding > 0 else 60)
             packed, *_ = upcoming = list(islice(self._queue, _IN_FLIGHT))
         try:
             if self._call is None:

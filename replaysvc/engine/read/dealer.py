@@ -19,9 +19,11 @@ from replaysvc.engine.read.gather import Gather
 from replaysvc.engine.read.picker import Picker
 from replaysvc.engine.read.pool import Hand, Pool
 from replaysvc.engine.read.request import DrawRequest, Picked
+from replaysvc.engine.read.weighted_pool import WeightedPool
 from replaysvc.engine.table.state import TableState
 from replaysvc.sampling.index import split_keys
-from replaysvc.sampling.valid import ValidWindows
+from replaysvc.sampling.selectors.protocol import Rows
+from replaysvc.sampling.windows import WindowSet
 from replaysvc.storage.format import Damage
 
 _POOL_ROWS, _POOL_BYTES = 16384, 8 << 20
@@ -49,35 +51,42 @@ class Reading(Protocol):
     def plan(self, rows: Picked) -> Plan: ...
 
 
+def _kind_of_pool(state: TableState, shape: Shape) -> type[Pool]:
+    return Pool if Pool.suits(state, shape) else WeightedPool
+
+
 def can_deal(state: TableState, reading: Reading, draw: DrawRequest) -> bool:
-    """Whether rows are uniform, a draw changes nothing, and only new steps change what a row may be."""
+    """Whether a pool can keep the chances exact, a draw changes nothing, and rows are never rewritten."""
     settings, columns = state.meta.settings, {field.column for field in reading.fields}
     mutable = settings.mutable_columns(state.schema)
     return (
-        settings.selector.weighs_alike
-        and not (settings.selector.consumes or settings.reservoir or settings.max_bytes)
+        not (settings.selector.consumes or settings.reservoir or settings.max_bytes)
         and (draw.evaluation or not (settings.limiter or (settings.online and not reading.shape.frame_stack)))
         and (reading.shape == TRANSITION or not settings.counts_transitions)
         and not any(mutable[column] for column in columns)
+        and _kind_of_pool(state, reading.shape).suits(state, reading.shape)
     )
 
 
 class Dealer:
     """It is thread-safe. A batch is a list: the reading's columns, the step ids, and each row's chance.
 
-    With a seed, its batches depend only on the order of adds and draws, and not on when steps were delivered.
+    With a seed, its batches depend only on the order of adds, updates and draws, not on their delivery.
     """
 
     def __init__(self, state: TableState, picker: Picker, reading: Reading, draw: DrawRequest) -> None:
         self._state, self._meta, self._picker, self._reading = state, state.meta, picker, reading
         self.schema = state.schema
-        self._size = draw.batch_size
+        priorities = state.meta.settings.selector.prioritized
+        self.beta = priorities.beta if priorities else None
+        self._kind = _kind_of_pool(state, reading.shape)
+        self._size, self._width = draw.batch_size, self._kind.width(draw.batch_size)
         self._sampled = 0 if draw.evaluation else draw.batch_size * reading.stride
         self._rng = np.random.default_rng([*draw.seed, 1] if draw.seed else None)
         columns = [state.schema.columns[index] for index in {field.column for field in reading.fields}]
         step_bytes = sum(c.row_bytes // (_PACKED_IMAGES if holds_images(c) else 1) for c in columns)
         steps = min(_POOL_BYTES // (step_bytes + step_ids.SIZE), limits.BATCH_STEPS)
-        self._most_hands = max(1, min(_POOL_ROWS, steps // reading.row_steps) // self._size)
+        self._most_hands = max(1, min(_POOL_ROWS, steps // reading.row_steps) // self._width)
         keep_freed_memory()
         self._pool: Pool | None = None
         self._hands = 1  # that the pool began with
@@ -90,38 +99,41 @@ class Dealer:
             return None
 
     def play(
-        self, hand: Hand, steps: int, windows: int, streams: Callable[[], Iterable[int]]
+        self, hand: Hand, steps: int, windows: int, streams: Callable[[], Iterable[int]], updates: int
     ) -> list[Any] | None:
-        """Its batch, if that stands once the table has the steps that are on their way to these streams."""
+        """Its batch, if that stands once the table has the steps that are on their way to these streams.
+
+        `updates` counts all that this process has ever made to the table, applied or not.
+        """
         pool = hand.pool
-        if not (count := pool.count_if_standing(hand, steps, windows)):
-            return None
         if steps and pool.bare_streams and not pool.bare_streams.isdisjoint(streams()):
             return None
-        return self._batch(pool, hand.rows, count)
+        return self._counted(pool.batch(hand, steps, windows, updates))
 
-    def _batch(self, pool: Pool, rows: slice, count: int) -> list[Any]:
-        batch = [column[rows] for column in pool.columns]
-        batch.append(1 / count)
-        if self._sampled:
+    def _counted(self, batch: list[Any] | None) -> list[Any] | None:
+        if batch and self._sampled:
             self._state.selection.count_batch(self._sampled)
         return batch
 
-    def settle(self, hand: Hand | None) -> list[Any] | None:
-        """In a shielded call, with all steps delivered: a batch. None if it takes a plain draw, for good."""
-        state = self._state
+    def follow(self, ids: bytes, priorities: Array, hold: Callable[[], int]) -> bool:
+        """As `Pool.follow`."""
+        return self._pool is not None and self._pool.follow(ids, priorities, hold)
+
+    def settle(self, hand: Hand | None, updates: int) -> list[Any] | None:
+        """In a shielded call, with all steps and updates delivered: a batch. None if it can deal no more."""
+        state, shape = self._state, self._reading.shape
         with state.files.pins.pinned():
             with state.locks.changing():
-                if state.ended or state.meta is not self._meta:
+                if state.ended or state.meta is not self._meta or not self._kind.suits(state, shape):
                     return None
-                valid = state.selection.windows(self._reading.shape).valid
-                if not (count := valid.count):
+                windows = state.selection.windows(shape)
+                if not windows.valid.count:
                     return None
                 state.alarm.soon()  # for the counters
-                if (old := hand.pool if hand else self._pool) and old.catch_up(valid) and hand:  # noqa: SIM102
-                    if old.count_if_standing(hand, 0, 0):
-                        return self._batch(old, hand.rows, count)
-                pool, rows = self._draw(valid, hand, old)
+                old = hand.pool if hand else self._pool
+                if old and old.catch_up(windows.valid) and hand and (batch := old.batch(hand, 0, 0, updates)):
+                    return self._counted(batch)
+                pool, rows = self._draw(windows, hand, old, updates)
                 plan = self._reading.plan(rows)
                 if self._hands > 1:
                     pool.deal(self._size, plan.unfinished, self._rng)
@@ -131,24 +143,28 @@ class Dealer:
                 return None
         pool.columns = [*plan.columns(), self._ids(rows)]
         self._pool = pool
-        return self._batch(pool, slice(self._size), count)
+        return self._counted(pool.first_batch(self._size))
 
-    def _draw(self, valid: ValidWindows, hand: Hand | None, old: Pool | None) -> tuple[Pool, Picked]:
+    def _draw(
+        self, windows: WindowSet, hand: Hand | None, old: Pool | None, updates: int
+    ) -> tuple[Pool, Picked]:
         """A new pool, whose first rows are those of the hand that did not stand."""
         used = max(1, self._hands - len(old.hands) - bool(hand)) if old else 1
-        steps, windows = (old.standing.new_steps / used, old.standing.new_windows / used) if old else (0, 0)
+        steps = old.standing.new_steps / used if old else 0
         # A hand is the likelier to be changed the later it comes. This is about how many last.
-        lasting = math.sqrt(valid.count / (self._size * windows)) if windows else math.inf
+        risk = self._size * old.share_of_newcomer * old.standing.new_windows / used if old else 0
+        lasting = risk**-0.5 if risk else math.inf
         self._hands = max(1, int(min(_GROWTH * used, self._most_hands, lasting)))
-        ends = valid.at(self._rng.integers(valid.count, size=self._hands * self._size))
+        uniforms = self._rng.random(self._hands * self._width)
+        ends = windows.selector.pick(Rows(np.zeros(len(uniforms), np.intp), uniforms, [1.0])).ends
         if hand:
-            amended = hand.pool.amended(hand, valid)
+            amended = hand.pool.amended(hand, windows.valid, updates)
             np.copyto(ends[: self._size], amended, where=amended >= 0)
         horizon = min(int(2 * steps * self._hands) + 32, _MAX_HORIZON) if steps and self._hands > 1 else 0
         slots, positions = split_keys(ends)
         shape = self._reading.shape
         starts = positions if shape.frame_stack else positions - (shape.length - 1)
-        return Pool(self._state, valid, ends, horizon), self._picker.at(slots, starts)
+        return self._kind(self._state, windows, ends, horizon, updates), self._picker.at(slots, starts)
 
     def _ids(self, rows: Picked) -> Array:
         if self._reading.shape.frame_stack:

@@ -48,8 +48,11 @@ class _PackedImages:
     def __init__(self, packed: Array, frames: FrameCodec, field: Field, shape: tuple[int, ...]) -> None:
         self._packed, self._frames, self._dtype, self._shape = packed, frames, field.dtype, (-1, *shape)
 
-    def __getitem__(self, some: slice) -> Array:
+    def __getitem__(self, some: slice | Array) -> Array:
         return self._frames.unpack(self._packed[some]).view(self._dtype).reshape(self._shape)
+
+    def take(self, rows: Array, axis: int) -> Array:
+        return self[rows]
 
 
 class _Misses:

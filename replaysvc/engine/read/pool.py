@@ -7,16 +7,19 @@ batches have no such row, and can be handed out as they are.
 """
 
 from collections import deque
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from replaysvc.core.locks import requires
 from replaysvc.core.schema import Array
+from replaysvc.core.shape import Shape
 from replaysvc.engine.table import budget
 from replaysvc.engine.table.state import TableState
 from replaysvc.sampling.index import Spans, split_keys, step_keys
 from replaysvc.sampling.valid import ValidWindows
+from replaysvc.sampling.windows import WindowSet
 
 
 class Hand(NamedTuple):
@@ -41,7 +44,20 @@ class Standing(NamedTuple):
 class Pool:
     """Make it under both of the table's locks. It can tell what the next `horizon` evictions do."""
 
-    def __init__(self, state: TableState, valid: ValidWindows, ends: Array, horizon: int) -> None:
+    @staticmethod
+    def suits(state: TableState, shape: Shape) -> bool:
+        """Under the index lock: whether this class keeps draws exact on the table as it is."""
+        return state.meta.settings.selector.weighs_alike
+
+    @staticmethod
+    def width(size: int) -> int:
+        """The rows of a hand that gives a batch of `size`."""
+        return size
+
+    def __init__(
+        self, state: TableState, windows: WindowSet, ends: Array, horizon: int, updates: int
+    ) -> None:
+        valid = windows.valid
         self.state, self.meta, self.locks = state, state.meta, state.locks
         contents, index = state.contents, state.contents.index
         self._index = index
@@ -49,7 +65,7 @@ class Pool:
         self.count, self._steps, self._arrivals = valid.count, contents.steps, index.next_arrival
         self._numbers, self._reached = index.numbers.copy(), index.next.copy()
         self._ends = ends
-        self.columns: list[Any] = []  # each with an entry for each row
+        self.columns: list[Any] = []  # each with an entry for each row. The last has the step ids
         self.hands: deque[Hand] = deque()
         self.standing = self._standing(valid, 0)
 
@@ -76,24 +92,46 @@ class Pool:
         for number, limits in enumerate(zip(new.tolist()[1:], lost.tolist()[1:], strict=True), 1):
             self.hands.append(Hand(self, slice(number * size, (number + 1) * size), *limits))
 
-    def count_if_standing(self, hand: Hand, steps: int, windows: int) -> int:
-        """The table's windows once it has so many more steps and windows, or 0 if that changes the hand.
+    @property
+    def share_of_newcomer(self) -> float:
+        """The chance that a row gives way to one new window."""
+        return 1 / self.count
 
-        It takes no lock, and is also 0 if the table has changed since `catch_up`.
+    def first_batch(self, size: int) -> list[Any]:
+        return [*(column[:size] for column in self.columns), 1 / self.count]
+
+    def batch(self, hand: Hand, steps: int, windows: int, updates: int) -> list[Any] | None:
+        """A hand's columns and chances, if it stands once the table has so many more steps and windows.
+
+        `updates` counts those that the table has or will get. It takes no lock, and gives nothing if the
+        table has changed since `catch_up`.
         """
+        if not (change := self._change_if_standing(hand, steps, windows)):
+            return None
+        rows = hand.rows
+        batch = [column[rows] for column in self.columns]
+        batch.append(1 / (self.count + change[0] - change[1]))
+        return batch
+
+    def follow(self, ids: bytes, priorities: Array, hold: Callable[[], int]) -> bool:
+        """If it can take account of an update, pass that on with `hold`, which gives the update's number."""
+        return False
+
+    def _change_if_standing(self, hand: Hand, steps: int, windows: int) -> tuple[int, int] | None:
+        """The windows that will have come, and those that will have gone."""
         clock, new_steps, new_windows, evicted, room = self.standing
         if clock != self._index.clock or self.state.meta is not self.meta or self.state.ended:
-            return 0
+            return None
         if not self._by_transitions and steps > room:
             evicted += steps - room
         if evicted >= len(self._lost_by_evicted):
-            return 0
+            return None
         lost: int = self._lost_by_evicted.item(evicted)
         if self._by_transitions and windows > room:
             lost += windows - room
         if lost > hand.lost_windows or (new_steps + steps and new_windows + windows > hand.new_windows):
-            return 0
-        return self.count + new_windows + windows - lost
+            return None
+        return new_windows + windows, lost
 
     @requires("read")
     def catch_up(self, valid: ValidWindows) -> bool:
@@ -122,16 +160,26 @@ class Pool:
         return Spans(slots[which], starts, stops)
 
     @requires("read")
-    def amended(self, hand: Hand, valid: ValidWindows) -> Array:
-        """The ends of a hand's rows for the table as it is, with -1 for those that need a fresh draw."""
-        slots, positions = split_keys(self._ends[hand.rows])
+    def amended(self, hand: Hand, valid: ValidWindows, updates: int) -> Array:
+        """The ends of a hand's batch for the table as it is, with -1 for those that need a fresh draw."""
+        ends, newcomers = self._still_held(self._ends[hand.rows], valid), self._newcomers(valid)
+        count = (newcomers.stops - newcomers.starts).sum()
+        ranks = (self._spare[hand.rows] * (self.count + count)).astype(np.int64)
+        rows = (ranks < count).nonzero()[0]
+        ends[rows] = self._newcomer_at(newcomers, ranks[rows])
+        return ends
+
+    def _still_held(self, ends: Array, valid: ValidWindows) -> Array:
+        """The same ends by the slots that their streams have now, with -1 for those that have gone."""
+        slots, positions = split_keys(ends)
         slots = self._index.slots(self._numbers.take(slots))
         ends, held = np.full(len(slots), -1), valid.ends(slots, positions, positions + 1).which
         ends[held] = step_keys(slots, positions)[held]
-        slots, starts, stops = self._newcomers(valid)
-        running = (stops - starts).cumsum()
-        ranks = (self._spare[hand.rows] * (self.count + running[-1:].sum())).astype(np.int64)
-        rows = (ranks < running[-1:].sum()).nonzero()[0]
-        at = running.searchsorted(ranks[rows], "right")
-        ends[rows] = step_keys(slots[at], stops[at] - running[at] + ranks[rows])
         return ends
+
+    @staticmethod
+    def _newcomer_at(newcomers: Spans, ranks: Array) -> Array:
+        slots, starts, stops = newcomers
+        running = (stops - starts).cumsum()
+        at = running.searchsorted(ranks, "right")
+        return step_keys(slots[at], stops[at] - running[at] + ranks)

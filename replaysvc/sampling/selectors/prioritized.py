@@ -16,6 +16,16 @@ from replaysvc.sampling.valid import ValidWindows
 _LARGEST_WEIGHT = 1e280  # so that no sum of finite priorities overflows
 
 
+def powers(priorities: Array, exponent: float) -> Array:
+    """The weights of single steps."""
+    weights: Array = priorities.astype(np.float64)
+    if exponent <= 7:
+        return np.power(weights, exponent, out=weights)
+    with np.errstate(over="ignore"):
+        np.power(weights, exponent, out=weights)
+    return np.minimum(weights, _LARGEST_WEIGHT, out=weights, where=np.isfinite(priorities))
+
+
 class PrioritizedSelector(PagedSelector):
     """It keeps only each page's sum of weights, and weighs the windows of a drawn page anew.
 
@@ -30,17 +40,11 @@ class PrioritizedSelector(PagedSelector):
         self._finite = WeightTree(self._pages, self._weigh_pages)
         self._infinite = WeightTree(self._pages, lambda pages: np.isinf(self._weigh_pages(pages)))
 
-    def _powers(self, priorities: Array) -> Array:
-        exponent = self._options.exponent
-        with np.errstate(over="ignore"):
-            powers: Array = priorities.astype(np.float64) ** exponent
-        if exponent > 7:
-            np.minimum(powers, _LARGEST_WEIGHT, out=powers, where=np.isfinite(priorities))
-        return powers
-
     def _blend(self, over_window: Callable[[np.ufunc], Array]) -> Array:
         """Of each window's largest power and their mean. A share of 0 is left out, since 0 * inf is NaN."""
         share = self._options.max_fraction
+        if self._span == 1:
+            return over_window(np.add)
         mean = (1 - share) / self._span * over_window(np.add) if share < 1 else 0
         blended: Array = share * over_window(np.maximum) + mean if share > 0 else np.asarray(mean)
         return blended
@@ -48,22 +52,26 @@ class PrioritizedSelector(PagedSelector):
     def _weigh(self, windows: PageWindows) -> Array:
         """A row for each page, with each window's weight at its last step."""
         assert self._pages.priorities is not None
-        context = with_neighbours(windows.keys, -(-(self._span - 1) // PAGE), 0)
-        powers = self._powers(self._pages.priorities[self._pages.pages(context)].reshape(-1))
-        blended = self._blend(lambda combine: _trailing(combine, powers, self._span))
-        return np.where(windows.valid, blended.reshape(-1, PAGE)[context.searchsorted(windows.keys)], 0.0)
+        keys, pages = windows.keys, windows.pages
+        if self._span > 1:
+            pages = self._pages.pages(keys := with_neighbours(keys, -(-(self._span - 1) // PAGE), 0))
+        steps = powers(self._pages.priorities.take(pages, 0).reshape(-1), self._options.exponent)
+        weights = self._blend(lambda combine: _trailing(combine, steps, self._span)).reshape(-1, PAGE)
+        if len(keys) > len(windows.keys):
+            weights = weights[keys.searchsorted(windows.keys)]
+        weights[~windows.valid] = 0
+        return weights
 
     def _weigh_pages(self, pages: Array) -> Array:
-        keys, firsts, which = np.unique(self._pages.keys[pages], return_index=True, return_inverse=True)
-        weights: Array = self._weigh(PageWindows.of(self._valid, keys, pages[firsts]))[which]
-        return weights
+        return self._weigh(PageWindows.of(self._valid, self._pages.keys[pages], pages))
 
     def update(self, change: PageWindows) -> None:
         pages, weights = change.pages, self._weigh(change)
         enlarge(self._positive, len(self._pages.keys))
-        self._positive[pages] = (weights > 0).sum(axis=1)
-        self._finite.set_pages(pages, weights)
-        self._infinite.set_pages(pages, np.isinf(weights))
+        self._positive[pages] = (weights > 0).sum(axis=1, dtype=np.uint8)
+        self._finite.set_pages(pages, sums := weights.sum(axis=1))
+        infinite = np.isinf(sums)
+        self._infinite.set_pages(pages, np.isinf(weights).sum(axis=1) if infinite.any() else infinite)
 
     def resum(self, extents: Array) -> None:
         self._finite.resum(extents)
@@ -85,8 +93,8 @@ class PrioritizedSelector(PagedSelector):
     def _chance(self, ends: Array) -> Array:
         assert self._pages.priorities is not None
         places = self._places_of((ends[:, None] - np.arange(self._span)).reshape(-1))
-        powers = self._powers(self._pages.priorities.take(places)).reshape(len(ends), self._span)
-        weights = self._blend(lambda combine: combine.reduce(powers, axis=1))
+        steps = powers(self._pages.priorities.take(places), self._options.exponent)
+        weights = self._blend(lambda combine: combine.reduce(steps.reshape(len(ends), self._span), axis=1))
         if self._infinite.total:
             return np.isinf(weights) / self._infinite.total
         return weights / self._finite.total if self._finite.total else super()._chance(ends)
@@ -97,6 +105,8 @@ def _trailing(combine: np.ufunc, values: Array, span: int) -> Array:
 
     Differences of a running sum would be faster, but lose a small priority beside a large one.
     """
+    if span == 1:
+        return values
     result, covered = None, 0
     doubled, width = values, 1
     while width <= span:

@@ -104,7 +104,7 @@ class RecencySelector(PagedSelector):
         places = np.empty(len(rows), np.int64)
         for first in range(0, len(rows), _ROWS_AT_ONCE):
             some = slice(first, first + _ROWS_AT_ONCE)
-            places[some] = self._places[rows[some], pick(self._weights(rows[some]), targets[some])[0]]
+            places[some] = self._places[rows[some], pick(self._weights(rows[some]), targets[some])]
         return self._ends_at(places)
 
     def _chance(self, ends: Array) -> Array:
