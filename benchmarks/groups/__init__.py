@@ -13,6 +13,7 @@ from benchmarks.groups import (
     growth,
     large,
     sampling,
+    training,
     writing,
 )
 
@@ -29,6 +30,7 @@ GROUPS: dict[str, Callable[[Bench], Iterator[Figure]]] = {
     "replay": buffers.prioritized,
     "stacks": buffers.stacks,
     "slices": buffers.slices,
+    "training": training.training,
     "writeback": writing.write_back,
     "dreamer": writing.dreamer_in_process,
     "priorities": full_size.priorities,

@@ -79,12 +79,12 @@ def stacks(bench: Bench) -> Iterator[Figure]:
     with bench.scope() as own:
         baselines = own.worker(None, "buffers.StableBaselines", STACKS, 1, True)
         ours = own.worker(None, "buffers.StableBaselines", STACKS, 1, True, own.folder())
-        ours.call("warm", 256, 2 * WARM_SECONDS)
+        ours.call("fill_cache")
         yield _beside(own, "Sample 32 Atari stacks of 200,000", 1, SB3, ours, baselines, "sample", 32, True)
     idle = bench.worker(None, "buffers.StableBaselines", 1, 1, True, bench.folder())
     folder = bench.folder()
     ours = bench.worker(None, "buffers.StableBaselines", MILLION, 1, True, folder)
-    ours.call("warm", 256, 10 * WARM_SECONDS)
+    yield Figure("Filling the cache with 1M Atari stacks", "s", [ours.call("fill_cache")])
     rates = [ours.call("loop", bench.seconds, 32) for _ in range(bench.rounds)]
     yield Figure("Add 1 and sample 32 Atari stacks of 1M", "batches/s", rates)
     memory = (linux.peak_rss(ours.pid) - linux.rss(idle.pid)) / 2**20

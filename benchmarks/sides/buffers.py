@@ -1,5 +1,6 @@
 """Buffers of transitions, each filled and used by the same code: ours, Stable-Baselines3's and cpprb's."""
 
+import math
 import time
 from contextlib import closing
 from itertools import islice
@@ -114,6 +115,15 @@ class StableBaselines(_Buffer):
 
     def _sample(self, size: int, tensors: bool) -> Any:
         return self._buffer.sample(size)
+
+    def fill_cache(self) -> float:
+        """Sample until hardly a row has to be decoded, and return the seconds that it took."""
+        start, before = time.perf_counter(), -math.inf
+        while (misses := self._buffer.table.stats()["cache_misses"]) > before + 16:
+            before = misses
+            for _ in range(16):
+                self._buffer.sample(256)
+        return time.perf_counter() - start
 
 
 class Cpprb(_Buffer):

@@ -275,11 +275,13 @@ class ReplayBuffer(buffers.ReplayBuffer):  # type: ignore[misc]
                 name: np.zeros((axes[0] * axes[1], *shape), dtype)
                 for name, (dtype, shape) in space.specs.items()
             }
-        return map_leaves(lambda ring: ring.reshape(*axes, *ring.shape[1:]), space.of_fields(fields))
+        return map_leaves(
+            lambda ring: _read_only(ring.reshape(*axes, *ring.shape[1:])), space.of_fields(fields)
+        )
 
     def _numbers(self, name: str) -> Array:
         ring: Array = self._ring(ArraySpace(name, np.float32(0), ()))
-        return ring.astype(np.float32)
+        return _read_only(ring.astype(np.float32))
 
     @property
     def observations(self) -> Any:
@@ -309,8 +311,13 @@ class ReplayBuffer(buffers.ReplayBuffer):  # type: ignore[misc]
     @property
     def timeouts(self) -> Array:
         """A copy, of shape (buffer_size, n_envs)."""
-        timeouts: Array = self.dones - self._numbers("is_terminal")
-        return timeouts
+        return _read_only(self.dones - self._numbers("is_terminal"))
+
+
+def _read_only(copy: Array) -> Array:
+    """A change to it would not reach the buffer, so it must raise."""
+    copy.flags.writeable = False
+    return copy
 
 
 def _each(name: str, value: Any, count: int) -> Array:

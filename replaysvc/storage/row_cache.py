@@ -78,6 +78,9 @@ class RowCache:
         """A copy of each field: opaque items, or packed images."""
         if self.frames:
             return [self._rows.take(places, 0)]
+        if len(fields) > 2 and 2 * sum(field.nbytes for field in fields) > self.column.row_bytes:
+            rows = self._rows.take(places, 0)  # one wait for memory for each row, not one for each field
+            return [items(rows, field).copy() for field in fields]
         return [items(self._rows, field)[places] for field in fields]
 
     # Changing

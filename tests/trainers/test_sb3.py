@@ -104,6 +104,8 @@ def test_it_holds_and_gives_what_their_buffer_does(kind, n_envs):
         assert (ours.size(), ours.pos, ours.full) == (theirs.size(), theirs.pos, theirs.full)
         for name in ARRAYS:
             np.testing.assert_equal(getattr(ours, name), getattr(theirs, name))
+        with pytest.raises(ValueError, match="read-only"):
+            ours.dones[0] = 1
         if steps:
             assert_same(ours, theirs)
     ours.reset(), theirs.reset()

@@ -92,12 +92,23 @@ class Gather:
     @requires("read")
     def want(self, *groups: tuple[Sequence[Field], Array]) -> list[list[Values]]:
         """Each group has some fields, and offsets as `RowCache.find` takes them. It gets their values."""
-        found: list[dict[str, Values]] = [{} for _ in groups]
+        # Groups with the same offsets are fetched as one, since finding a row costs more than copying it.
+        merged: list[tuple[list[Field], Array, dict[str, Values]]] = []
+        found = []
+        for fields, offsets in groups:
+            for others, shared, own in merged:
+                if np.array_equal(offsets, shared) and not any(field in others for field in fields):
+                    others += fields
+                    found.append(own)
+                    break
+            else:
+                merged.append((list(fields), offsets, {}))
+                found.append(merged[-1][2])
         for column in {field.column for fields, _ in groups for field in fields}:
             cache = self._caches[column] = self._cache(column)
             with cache.lock:
                 (pages,) = self.search(lambda *steps: [cache.pages(*steps)], self._numbers)  # noqa: B023
-                for (fields, offsets), own in zip(groups, found, strict=True):
+                for fields, offsets, own in merged:
                     if fields := [field for field in fields if field.column == column]:
                         own |= {v.field.name: v for v in self._take(cache, pages, fields, offsets)}
         for column, misses in self._misses.items():
