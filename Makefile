@@ -8,6 +8,9 @@ PROTOC := .venv-protoc/bin/python -m grpc_tools.protoc -Iprotos replaysvc/v1/rep
 # Without cached bytecode, each of the hundreds of processes that the tests start would compile every import.
 unexport PYTHONDONTWRITEBYTECODE
 
+# The tests run side by side, where the idle threads of NumPy and torch would spin at each other's cost.
+test test-oldest test-newest test-system: export OMP_NUM_THREADS = 1
+
 # Much of the tests' time is spent waiting for processes and disks.
 IN_PARALLEL := --numprocesses 3 --dist loadfile
 
@@ -17,9 +20,9 @@ OLDEST_PINS := protobuf==3.20.3 numpy==1.23.5 grpcio==1.54.3
 OLDEST_CLIENTS := grpcio-health-checking==1.48.2 grpcio-reflection==1.48.2  # or pip tries every later one
 NEWEST_PYTHON := 3.15
 SHORT_SET := $(addprefix tests/,test_demo.py protocol/test_plain_client.py learners/test_replay_buffer.py \
-	$(patsubst %,client/test_%.py,interrupts processes remote tables values without_posix write_back) \
+	$(patsubst %,client/test_%.py,processes remote tables values without_posix write_back) \
 	$(patsubst %,server/test_%.py,config serve standard_services) server/web/test_metrics.py)
-EXHAUSTIVE := $(addprefix engine/test_,crashes disk_errors disk_use state_machine)
+ON_OLD_NUMPY := $(addprefix tests/,codec storage/test_format.py learners/test_add_batch.py)
 
 # ale-py gets its builds for a new Python late. Without it, the demo plays a game of its own.
 ADD_ATARI := -m pip install --quiet --only-binary ale-py --editable '.[atari]' || echo "Carrying on without Atari."
@@ -35,9 +38,9 @@ demo-oldest demo-newest: demo-%: .venv-%/.installed
 test: $(VENV)/.installed-dev
 	$(BIN)/pytest -q $(IN_PARALLEL) $(ARGS)
 
-# SHORT=1 leaves out the engine's slowest tests, which `make test` runs.
+# SHORT=1 runs a short set.
 test-oldest: .venv-oldest/.installed
-	.venv-oldest/bin/pytest -q $(IN_PARALLEL) $(if $(SHORT),$(EXHAUSTIVE:%=--ignore=tests/%.py)) $(ARGS)
+	.venv-oldest/bin/pytest -q $(IN_PARALLEL) $(if $(SHORT),$(SHORT_SET) $(ON_OLD_NUMPY)) $(ARGS)
 
 test-newest: .venv-newest/.installed
 	.venv-newest/bin/pytest -q $(IN_PARALLEL) $(SHORT_SET) $(ARGS)

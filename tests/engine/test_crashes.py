@@ -1,4 +1,4 @@
-"""A kill or a power cut at every disk call, on a simulated disk."""
+"""A kill or a power cut at a sample of the disk calls, on a simulated disk. tests/system/ tries them all."""
 
 import random
 
@@ -23,8 +23,8 @@ REACHES = {
 
 
 @pytest.mark.parametrize("workload", WORKLOADS)
-def test_every_promise_holds_after_a_crash_at_any_call(tmp_path, workload):
-    counts, calls = crash_everywhere(tmp_path, workload, torn=1, recovery_every=200)
+def test_every_promise_holds_after_a_crash_at_a_call(tmp_path, workload):
+    counts, calls = crash_everywhere(tmp_path, workload, torn=1, recovery_every=200, every=5)
     assert counts["crashes in recovery"]
     for kind, ending in map(str.split, REACHES[workload]):
         assert any(call.startswith(f"{kind} ") and call.endswith(ending) for call in calls), (kind, ending)

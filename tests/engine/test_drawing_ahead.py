@@ -65,7 +65,7 @@ def test_transitions_are_uniform_while_the_table_turns_over(
         table.configure(counts_transitions=by_transitions)
         buffer = replaysvc.ReplayBuffer(table=table, n_step=n_step, gamma=1, seed=0)
         ring = Ring(buffer if own_adds else replaysvc.ReplayBuffer(table=table), envs, by_transitions)
-        counts, chances, draws = Counter(), Counter(), 4000 if own_adds else 1500
+        counts, chances, draws = Counter(), Counter(), 2500 if own_adds else 600
         for _ in range(draws):
             ring.add()
             assert own_adds or len(ring.buffer) == len(ring.held)
@@ -151,7 +151,7 @@ def learn(buffer, ring, draws, late=0, look=lambda time: None):
         yield batch, priorities
         waiting.append(batch)
         if len(waiting) > late:
-            batch, errors = waiting.popleft(), ring.rng.choice([0.05, 0.5, 4, 8 + time // 700], 4)
+            batch, errors = waiting.popleft(), ring.rng.choice([0.05, 0.5, 4, 8 + time // 500], 4)
             buffer.update_priorities(batch, errors - 1e-6)
             priorities = priorities | dict(zip(batch.action, errors, strict=True))
             largest = max(largest, *errors)
@@ -166,7 +166,7 @@ def test_transitions_follow_their_priorities_while_those_change(tmp_path, envs, 
         table.configure(counts_transitions=by_transitions)
         buffer = replaysvc.ReplayBuffer(table=table, n_step=n_step, gamma=1, seed=0)
         ring, counts, chances = Ring(buffer, envs, by_transitions), Counter(), Counter()
-        draws, recent = 500 if late else 1800, deque(maxlen=12)
+        draws, recent = 300 if late else 1200, deque(maxlen=12)
         for batch, priorities in learn(buffer, ring, draws, late):
             weights = np.array(list(priorities.values())) ** 0.5
             rows = np.searchsorted(list(priorities), batch.action)

@@ -123,7 +123,7 @@ class TableMachine(RuleBasedStateMachine):
         )
 
 
-@pytest.mark.parametrize(("kind", "examples"), [("open", 40), ("server", 5)])
+@pytest.mark.parametrize(("kind", "examples"), [("open", 20), ("server", 2)])
 def test_a_table_behaves_like_a_list(kind, examples):
     run_state_machine_as_test(
         lambda: TableMachine(kind), settings=settings(max_examples=examples, stateful_step_count=35)

@@ -66,8 +66,8 @@ def _crash_in_recovery(disk, promises, where, rng):
     return len(crashes)
 
 
-def crash_everywhere(path, workload, *, torn, recovery_every):
-    """Check a kill, a power cut and `torn` partial ones before each call. Return counts, and the calls."""
+def crash_everywhere(path, workload, *, torn, recovery_every, every=1):
+    """Check a kill, a power cut and `torn` partial ones before `every`th call. Return counts and calls."""
     disk, rng, counts = SimulatedDisk(path), random.Random(0), Counter()
     player = Player(disk)
     crashes = record_crashes(disk, lambda: player.promises)
@@ -80,7 +80,7 @@ def crash_everywhere(path, workload, *, torn, recovery_every):
     checked = set()
     for number, (call, killed, promises) in enumerate(crashes):
         where = f"a crash before call {number}, {call}"
-        for crashed in (killed.killed(), *_power_cuts(killed, rng, torn)):
+        for crashed in () if number % every else (killed.killed(), *_power_cuts(killed, rng, torn)):
             counts["crashes"] += 1
             if (outcome := hash((frozenset(crashed.files().items()), repr(promises)))) not in checked:
                 checked.add(outcome)
